@@ -1,0 +1,47 @@
+//! Copies, which finish at once, and the one kind of work that does not.
+
+use crate::machine::Machine;
+use crate::pointers::Address;
+use crate::status::*;
+use crate::streams::{Write, new_handle};
+
+fn on_device(machine: &Machine, address: Address, bytes: usize) -> Outcome<Address> {
+    require(machine.memory.holds(address.0, bytes), INVALID_VALUE).map(|()| address)
+}
+
+fn copy(machine: &mut Machine, to: Address, from: Address, bytes: usize, stream: usize) -> Outcome {
+    machine.finish(Some(stream))?;
+    for end in [to, from] {
+        if machine.memory.containing(end.0, 1).is_some() {
+            on_device(machine, end, bytes)?;
+        }
+    }
+    to.copy_from(from, bytes);
+    Ok(())
+}
+
+entry_points! {
+    fn cuMemcpy(machine, to: Address, from: Address, bytes: usize) {
+        copy(machine, to, from, bytes, 0)?;
+    }
+    fn cuMemcpyAsync(machine, to: Address, from: Address, bytes: usize, stream: usize) {
+        copy(machine, to, from, bytes, stream)?;
+    }
+    fn cuMemcpyHtoD_v2(machine, to: Address, from: Address, bytes: usize) {
+        copy(machine, on_device(machine, to, bytes)?, from, bytes, 0)?;
+    }
+    fn cuMemcpyHtoDAsync_v2(machine, to: Address, from: Address, bytes: usize, stream: usize) {
+        copy(machine, on_device(machine, to, bytes)?, from, bytes, stream)?;
+    }
+    fn cuMemcpyDtoH_v2(machine, to: Address, from: Address, bytes: usize) {
+        copy(machine, to, on_device(machine, from, bytes)?, bytes, 0)?;
+    }
+    fn cuMemcpyDtoHAsync_v2(machine, to: Address, from: Address, bytes: usize, stream: usize) {
+        copy(machine, to, on_device(machine, from, bytes)?, bytes, stream)?;
+    }
+    fn cuMemsetD8Async(machine, address: Address, value: u8, bytes: usize, stream: usize) {
+        let (gpu, address) = (machine.current()?, on_device(machine, address, bytes)?);
+        let write = Write { gpu, stream, queued_at: new_handle(), address, value, bytes };
+        machine.streams.queued.push(write);
+    }
+}

@@ -1,0 +1,150 @@
+//! What has been allocated, and where it counts.
+
+use std::collections::{BTreeMap, HashMap};
+
+use memmap2::{MmapMut, MmapOptions};
+
+use crate::machine::Gpu;
+use crate::status::*;
+
+pub const PAGE_BYTES: usize = 2 << 20;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Device,
+    /// Counts against no device, as if the driver had paged it all out.
+    Managed,
+    Pinned,
+    Pooled(usize),
+    /// Addresses that physical memory can be mapped to.
+    Reserved,
+}
+
+pub struct Allocation {
+    pub kind: Kind,
+    pub gpu: Gpu,
+    pub bytes: usize,
+    _pages: MmapMut,
+}
+
+/// Memory from `cuMemCreate`. It lives until it is both released and unmapped.
+pub struct Physical {
+    /// `None` on the host.
+    pub gpu: Option<Gpu>,
+    pub bytes: usize,
+    pub released: bool,
+    pub mapped_at: Option<usize>,
+    pub accessible: bool,
+}
+
+#[derive(Default)]
+pub struct Pool {
+    pub gpu: Gpu,
+    pub used_bytes: usize,
+    pub reserved_bytes: usize,
+    pub release_threshold: usize,
+}
+
+impl Pool {
+    pub fn trim_to(&mut self, bytes: usize) {
+        self.reserved_bytes = self.reserved_bytes.min(bytes).max(self.used_bytes);
+    }
+}
+
+#[derive(Default)]
+pub struct Memory {
+    pub allocations: BTreeMap<usize, Allocation>,
+    pub physical: HashMap<usize, Physical>,
+    pub pools: HashMap<usize, Pool>,
+}
+
+impl Memory {
+    pub fn allocate(&mut self, kind: Kind, gpu: Gpu, bytes: usize) -> Outcome<usize> {
+        require(bytes > 0, INVALID_VALUE)?;
+        let pages = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
+        let pages = pages.map_err(|_| OUT_OF_MEMORY)?;
+        let address = pages.as_ptr() as usize;
+        let allocation = Allocation {
+            kind,
+            gpu,
+            bytes,
+            _pages: pages,
+        };
+        self.allocations.insert(address, allocation);
+        Ok(address)
+    }
+
+    pub fn free(&mut self, address: usize, accepts: impl Fn(Kind) -> bool) -> Outcome {
+        let &Allocation { kind, bytes, .. } =
+            self.allocations.get(&address).ok_or(INVALID_VALUE)?;
+        require(accepts(kind), INVALID_VALUE)?;
+        if let Kind::Pooled(pool) = kind {
+            self.pool(pool)?.used_bytes -= bytes;
+        }
+        self.allocations.remove(&address);
+        Ok(())
+    }
+
+    pub fn pool(&mut self, handle: usize) -> Outcome<&mut Pool> {
+        self.pools.get_mut(&handle).ok_or(INVALID_VALUE)
+    }
+
+    pub fn containing(&self, address: usize, bytes: usize) -> Option<&Allocation> {
+        let (start, allocation) = self.allocations.range(..=address).next_back()?;
+        (address + bytes <= start + allocation.bytes).then_some(allocation)
+    }
+
+    /// Whether a device may touch every byte of the range.
+    pub fn holds(&self, address: usize, bytes: usize) -> bool {
+        let accessible = self.physical.values().filter(|memory| memory.accessible);
+        let overlaps = accessible.filter_map(|memory| {
+            let start = memory.mapped_at?;
+            let end = (start + memory.bytes).min(address + bytes);
+            end.checked_sub(start.max(address))
+        });
+        self.containing(address, bytes)
+            .is_some_and(|found| found.kind != Kind::Reserved || overlaps.sum::<usize>() == bytes)
+    }
+
+    pub fn mapped_within(
+        &mut self,
+        address: usize,
+        bytes: usize,
+    ) -> impl Iterator<Item = &mut Physical> {
+        let within = move |start| (address..address + bytes).contains(&start);
+        let all = self.physical.values_mut();
+        all.filter(move |memory| memory.mapped_at.is_some_and(within))
+    }
+
+    pub fn drop_unreferenced(&mut self) {
+        self.physical
+            .retain(|_, memory| !memory.released || memory.mapped_at.is_some());
+    }
+
+    pub fn forget(&mut self, gpu: Gpu) {
+        self.allocations.retain(|_, memory| memory.gpu != gpu);
+        self.physical.retain(|_, memory| memory.gpu != Some(gpu));
+        self.pools.retain(|_, pool| pool.gpu != gpu);
+    }
+
+    pub fn vram_bytes(&self, gpu: Gpu) -> usize {
+        let pools = self.pools.values().filter(|pool| pool.gpu == gpu);
+        self.allocated_bytes(|memory| memory.kind == Kind::Device && memory.gpu == gpu)
+            + self.physical_bytes(Some(gpu))
+            + pools.map(|pool| pool.reserved_bytes).sum::<usize>()
+    }
+
+    pub fn host_bytes(&self) -> usize {
+        self.allocated_bytes(|memory| memory.kind == Kind::Pinned) + self.physical_bytes(None)
+    }
+
+    fn allocated_bytes(&self, counts: impl Fn(&&Allocation) -> bool) -> usize {
+        let counted = self.allocations.values().filter(counts);
+        counted.map(|memory| memory.bytes).sum()
+    }
+
+    fn physical_bytes(&self, gpu: Option<Gpu>) -> usize {
+        let counted = self.physical.values().filter(|memory| memory.gpu == gpu);
+        counted.map(|memory| memory.bytes).sum()
+    }
+}
