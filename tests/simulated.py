@@ -59,6 +59,16 @@ def environment(**variables):
     }
 
 
+def run_with_torch(code, **variables):
+    """Like ``run``, with ``torch`` imported and using the simulated GPUs.
+
+    It needs a CUDA build of torch. Allocation, statistics, streams and copies of contiguous tensors
+    are real. Kernels do nothing, so make values on the CPU and move them.
+    """
+    preload = str(Path(driver_folder().name, "libcuda.so.1"))
+    return run(f"import torch\n{textwrap.dedent(code)}", LD_PRELOAD=preload, **variables)
+
+
 def run(code, **variables):
     """Runs ``code`` in a new process, requires that it succeeds, and returns what it printed.
 

@@ -8,7 +8,7 @@ macro_rules! entry_points {
     ($(fn $name:ident($machine:ident $(, $argument:ident: $type:ty)*) $body:block)*) => {$(
         #[allow(unsafe_code)]
         #[unsafe(no_mangle)]
-        extern "C" fn $name($($argument: $type),*) -> $crate::status::Code {
+        pub extern "C" fn $name($($argument: $type),*) -> $crate::status::Code {
             $crate::machine::call(stringify!($name), |$machine| {
                 $body;
                 Ok(())
@@ -23,5 +23,7 @@ mod machine;
 mod memory;
 mod nvml;
 mod pointers;
+mod runtime;
 mod status;
 mod streams;
+mod torch_lookups;

@@ -12,14 +12,14 @@ const INVALID_ARGUMENT: Code = 2;
 const NOT_FOUND: Code = 6;
 const INSUFFICIENT_SIZE: Code = 7;
 const FUNCTION_NOT_FOUND: Code = 13;
-const FIRST_HANDLE: usize = 0x3000;
+pub const FIRST_HANDLE: usize = 0x3000;
 /// Above the largest PID that Linux gives out.
 const HOST_PID_OFFSET: u32 = 1 << 22;
 const MEMORY_V2: usize = 40 | 2 << 24;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-struct Process {
+pub struct Process {
     pid: u32,
     bytes: usize,
     instance_ids: [u32; 2],

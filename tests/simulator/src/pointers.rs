@@ -3,7 +3,7 @@
 
 use std::ffi::{CStr, c_char};
 
-use crate::status::{INVALID_VALUE, Outcome, require};
+use crate::status::*;
 
 /// Where a result goes.
 #[repr(transparent)]
@@ -66,4 +66,11 @@ impl Address {
         // SAFETY: the range is mapped, as the type says.
         unsafe { std::ptr::write_bytes(self.0 as *mut u8, value, bytes) }
     }
+}
+
+/// Calls one of our own entry points, and returns the result that it stores.
+pub fn fetch<T: Default>(call: impl FnOnce(Out<T>) -> Code) -> Outcome<T> {
+    let mut result = T::default();
+    let code = call(Out(&mut result));
+    require(code == SUCCESS, code).map(|()| result)
 }

@@ -1,9 +1,9 @@
 //! The driver API. Signatures follow `cuda.h`, with handles as integers.
 
-mod allocation;
-mod contexts;
-mod copies;
-mod graphs;
+pub mod allocation;
+pub mod contexts;
+pub mod copies;
+pub mod graphs;
 mod mapping;
 mod pools;
-mod streams;
+pub mod streams;
