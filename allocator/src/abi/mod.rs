@@ -1,0 +1,117 @@
+//! The C exports. `dlopen` checks no signatures: these must match torch's
+//! `torch/csrc/cuda/CUDAPluggableAllocator.h`.
+#![allow(unsafe_code)]
+
+mod exception;
+
+use std::ffi::c_void;
+
+use bytesize::ByteSize;
+
+use crate::cache::{Stats, Stream};
+use crate::plugin::{Plugin, Statistics};
+use crate::{Error, Result, Variant, call_stack, contain_panics};
+
+const VARIANT: Variant = if cfg!(feature = "managed") {
+    Variant::Managed
+} else if cfg!(feature = "cpu") {
+    Variant::Cpu
+} else if cfg!(feature = "spill") {
+    Variant::Spill
+} else {
+    Variant::Async
+};
+
+static PLUGIN: Plugin = Plugin::new(VARIANT);
+
+/// Runs `work`, and returns 0 or a `cudaError_t`.
+fn status(work: impl FnOnce() -> Result<()>) -> u32 {
+    contain_panics(work).map_or_else(|error| error.cuda_code(), |()| 0)
+}
+
+/// Returns null for size 0. On failure it throws if torch is the caller, and else returns null.
+#[unsafe(no_mangle)]
+extern "C-unwind" fn custom_malloc(size: isize, device: i32, stream: Stream) -> usize {
+    let allocated = contain_panics(|| match usize::try_from(size) {
+        Ok(0) => Ok(0),
+        Ok(bytes) => PLUGIN.allocate(bytes, device, stream),
+        Err(_) => Err(Error::NegativeSize),
+    });
+    allocated.unwrap_or_else(|error| fail(&error, size, device))
+}
+
+/// Torch would take null for a tensor's address, and no other caller expects an exception.
+#[cold]
+fn fail(error: &Error, size: isize, device: i32) -> usize {
+    if call_stack::torch_is_the_caller() {
+        let (size, name) = (ByteSize(size.unsigned_abs() as u64), VARIANT.name());
+        let text =
+            format!("The {name} allocator could not allocate {size} for GPU {device}: {error}.");
+        if error.is_exhaustion() {
+            // accelerate and Lightning know an OOM by these first words.
+            exception::throw_out_of_memory(&format!("CUDA out of memory. {text}"));
+        }
+        exception::throw_runtime_error(&text);
+    }
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn custom_free(address: usize, _size: usize, device: i32, stream: Stream) {
+    status(|| PLUGIN.free(address, device, stream));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramreclaim_record_stream(address: usize, stream: Stream) {
+    status(|| PLUGIN.record_stream(address, stream));
+}
+
+/// Torch's `pair<u64, u64>` arrives as two integers.
+#[unsafe(no_mangle)]
+extern "C" fn vramreclaim_begin_capture(
+    device: i32,
+    first: u64,
+    second: u64,
+    _filter: *const c_void,
+) {
+    status(|| PLUGIN.begin_capture(device, (first, second)));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramreclaim_end_capture(device: i32, first: u64, second: u64) {
+    status(|| PLUGIN.end_capture(device, (first, second)));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramreclaim_trim() -> u32 {
+    status(|| PLUGIN.trim())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramreclaim_statistics(device: i32) -> Statistics {
+    contain_panics(|| PLUGIN.statistics(device)).unwrap_or_default()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramreclaim_reset_peaks(device: i32) {
+    status(|| PLUGIN.update_stats(device, Stats::reset_peaks));
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn vramreclaim_reset_totals(device: i32) {
+    status(|| PLUGIN.update_stats(device, Stats::reset_totals));
+}
+
+/// Host memory that `device` can use like its own, or null.
+#[cfg(feature = "spill")]
+#[unsafe(no_mangle)]
+extern "C" fn vramreclaim_host_malloc(size: usize, device: i32) -> usize {
+    contain_panics(|| crate::segments::allocate_on_host(device, size)).unwrap_or(0)
+}
+
+/// Waits for the device, and frees what `vramreclaim_host_malloc` returned.
+#[cfg(feature = "spill")]
+#[unsafe(no_mangle)]
+extern "C" fn vramreclaim_host_free(address: usize) -> u32 {
+    status(|| crate::segments::free(address).map(drop))
+}

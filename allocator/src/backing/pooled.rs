@@ -1,0 +1,37 @@
+//! `async`: a stream-ordered driver pool. It is our own, since JAX and TensorFlow tune the default.
+
+use std::collections::btree_map::{BTreeMap, Entry};
+use std::sync::Mutex;
+
+use cudarc::driver::sys::CUdevice_attribute;
+
+use super::{Backing, Order, Placed};
+use crate::driver::{Holding, Pool};
+use crate::segments::Usage;
+use crate::{Error, Result};
+
+pub struct Pooled;
+
+static POOLS: Mutex<BTreeMap<i32, Pool>> = Mutex::new(BTreeMap::new());
+
+impl Backing for Pooled {
+    fn needs(&self) -> (CUdevice_attribute, &'static str) {
+        (
+            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
+            "stream-ordered memory pools",
+        )
+    }
+
+    fn take(&self, order: &Order, holding: &mut Holding) -> Result<Placed> {
+        let bytes = order.request.bytes;
+        if bytes > order.vram_allowance() {
+            return Err(Error::OverLimit);
+        }
+        let pool = match POOLS.lock()?.entry(order.context.device) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(slot) => *slot.insert(Pool::create(order.context)?),
+        };
+        let address = holding.take_pooled(order.context, bytes, pool)?;
+        Ok((address, Usage::split(bytes, 0)))
+    }
+}

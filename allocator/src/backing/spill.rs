@@ -1,0 +1,88 @@
+//! `spill`: plain VRAM while it lasts, then host memory mapped for the device.
+//!
+//! What spills decides the speed. Weights cross the bus once a step, but activations are read and
+//! written many times, and they are allocated last. So the last of the VRAM is kept for them.
+
+use cudarc::driver::sys::{CUdevice_attribute, CUresult};
+
+use super::{Backing, Order, Pinned, Placed, require_room};
+use crate::driver::Holding;
+use crate::segments::{PAGE_BYTES, Usage};
+use crate::{Error, Result, call_stack};
+
+pub struct Spill;
+
+/// Left to cuBLAS, cuDNN and kernel loading, which cannot spill.
+fn native_reserve(total_vram: usize) -> usize {
+    (total_vram / 16).min(512 << 20)
+}
+
+/// Left to the results of operators.
+fn working_reserve(usable_vram: usize) -> usize {
+    (usable_vram / 12).min(2 << 30)
+}
+
+/// How much VRAM this segment may take.
+fn vram_share(order: &Order) -> Result<usize> {
+    let bytes = order.request.bytes;
+    let (free, total) = order.context.vram()?;
+    let room = free
+        .saturating_sub(native_reserve(total))
+        .min(order.vram_allowance());
+    let usable = order.request.vram_limit.unwrap_or(total).min(total);
+    let room_for_storage = room.saturating_sub(working_reserve(usable));
+    // A one-page segment is shared by many small tensors, whichever of them asked for it.
+    if bytes > room_for_storage.max(PAGE_BYTES) && call_stack::torch_is_storing() {
+        return Ok(room_for_storage);
+    }
+    Ok(room)
+}
+
+impl Backing for Spill {
+    fn needs(&self) -> (CUdevice_attribute, &'static str) {
+        Pinned.needs()
+    }
+
+    fn take(&self, order: &Order, holding: &mut Holding) -> Result<Placed> {
+        let bytes = order.request.bytes;
+        let mut share = vram_share(order)?;
+        if bytes <= share {
+            match holding.take_vram(order.context, bytes) {
+                Err(Error::DeviceFull) => share = 0,
+                taken => return Ok((taken?, Usage::split(bytes, 0))),
+            }
+        }
+        // The cache above may hold idle VRAM, and a refusal makes it let go. Once the work has
+        // spilled anyway, refusing would only empty that cache at every step.
+        if !order.request.is_last_try && order.held_on_device.host_bytes == 0 {
+            return Err(Error::DeviceFull);
+        }
+        take_with_host_memory(order, holding, share / PAGE_BYTES * PAGE_BYTES)
+    }
+}
+
+/// A segment that is host memory, but for its first `vram_bytes`.
+pub fn take_with_host_memory(
+    order: &Order,
+    holding: &mut Holding,
+    vram_bytes: usize,
+) -> Result<Placed> {
+    let host_bytes = order.request.bytes - vram_bytes;
+    require_room(host_bytes, order.host_room())?;
+    match holding.take_mapped(order.context, vram_bytes, host_bytes) {
+        // Drivers before CUDA 12.2 cannot map host memory this way, and another process may have
+        // taken the VRAM. Pinned memory needs neither.
+        Err(
+            Error::DeviceFull
+            | Error::MissingSymbol(_)
+            | Error::Driver {
+                code: CUresult::CUDA_ERROR_INVALID_VALUE | CUresult::CUDA_ERROR_NOT_SUPPORTED,
+                ..
+            },
+        ) => {
+            holding.release(order.context)?;
+            Pinned.take(order, holding)
+        }
+        taken => Ok((taken?, Usage::split(vram_bytes, host_bytes))),
+    }
+}

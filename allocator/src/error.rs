@@ -1,0 +1,71 @@
+//! Why an allocation fails.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use bytesize::ByteSize;
+use cudarc::driver::sys::CUresult;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("the GPU has no room for it")]
+    DeviceFull,
+    #[error("it would exceed vram_limit")]
+    OverLimit,
+    #[error("only {} more host memory can be taken safely", ByteSize(*.room as u64))]
+    HostFull { room: usize },
+    #[error("{call} failed with {code:?}")]
+    Driver { call: &'static str, code: CUresult },
+    #[error("no NVIDIA driver is installed")]
+    NoDriver,
+    #[error("the NVIDIA driver is too old: it has no {0}")]
+    MissingSymbol(&'static str),
+    #[error("this GPU or its driver has no {0}")]
+    Unsupported(&'static str),
+    #[error("there is no GPU {0}")]
+    NoSuchDevice(i32),
+    #[error("the size is negative")]
+    NegativeSize,
+    #[error("CUDA cannot be used in a forked process: use the 'spawn' start method")]
+    Forked,
+    #[error("the allocator hit a bug and has stopped: please report it")]
+    Panicked,
+}
+
+impl Error {
+    /// Whether freeing other memory could help.
+    pub fn is_exhaustion(&self) -> bool {
+        matches!(
+            self,
+            Self::DeviceFull | Self::OverLimit | Self::HostFull { .. }
+        )
+    }
+
+    /// The nearest `cudaError_t`. The runtime numbers its errors as the driver does.
+    pub fn cuda_code(&self) -> u32 {
+        let code = match self {
+            Self::DeviceFull | Self::OverLimit | Self::HostFull { .. } => {
+                CUresult::CUDA_ERROR_OUT_OF_MEMORY
+            }
+            Self::Driver { code, .. } => *code,
+            Self::NoDriver | Self::Forked => CUresult::CUDA_ERROR_NOT_INITIALIZED,
+            Self::MissingSymbol(_) | Self::Unsupported(_) => CUresult::CUDA_ERROR_NOT_SUPPORTED,
+            Self::NoSuchDevice(_) => CUresult::CUDA_ERROR_INVALID_DEVICE,
+            Self::NegativeSize => CUresult::CUDA_ERROR_INVALID_VALUE,
+            Self::Panicked => CUresult::CUDA_ERROR_UNKNOWN,
+        };
+        code as u32
+    }
+}
+
+impl<T> From<std::sync::PoisonError<T>> for Error {
+    fn from(_: std::sync::PoisonError<T>) -> Self {
+        Self::Panicked
+    }
+}
+
+/// Keeps a panic from unwinding into C. The lock it poisons stops later calls.
+pub fn contain_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Error::Panicked))
+}

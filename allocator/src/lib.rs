@@ -1,0 +1,42 @@
+//! CUDA allocators for PyTorch. Each [`Variant`] is one backing with two ways in:
+//!
+//! - [`segments`] hands out large pieces, to a framework that has a cache of its own;
+//! - [`plugin`] puts our [`cache`] on top, and a cargo feature exports it as `custom_malloc` and
+//!   `custom_free`.
+
+#[cfg(any(
+    feature = "async",
+    feature = "cpu",
+    feature = "managed",
+    feature = "spill"
+))]
+mod abi;
+mod backing;
+pub mod cache;
+mod call_stack;
+mod driver;
+mod error;
+mod fork;
+pub mod host;
+pub mod plugin;
+pub mod segments;
+
+mod variant;
+
+pub use driver::{adopt_current_device, capture_is_tolerated};
+pub use error::{Error, Result, contain_panics};
+pub use fork::require_parent;
+pub use variant::Variant;
+
+#[cfg(any(
+    all(
+        feature = "async",
+        any(feature = "cpu", feature = "managed", feature = "spill")
+    ),
+    all(feature = "cpu", any(feature = "managed", feature = "spill")),
+    all(feature = "managed", feature = "spill"),
+))]
+compile_error!(
+    "a library holds one variant: choose one of the features managed, cpu, async and spill, as in \
+     `--no-default-features --features managed`"
+);

@@ -1,0 +1,188 @@
+//! A variant under our own cache, on every device: what `custom_malloc` and its hooks call.
+
+use std::sync::{Mutex, OnceLock, Weak};
+
+use rustc_hash::FxHashMap;
+
+use crate::cache::{Cache, GraphId, PoolId, Reuse, Source, Stats, Stream};
+use crate::driver::{self, Capture, Context, Event};
+use crate::segments::{self, Request, Usage};
+use crate::{Error, Result, Variant, require_parent};
+
+/// What `vramreclaim_statistics` reports for one device.
+#[repr(C)]
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Statistics {
+    pub cache: Stats,
+    /// Where the reserved bytes are.
+    pub usage: Usage,
+}
+
+struct Device {
+    variant: Variant,
+    index: i32,
+    graphs: FxHashMap<GraphId, Weak<()>>,
+}
+
+impl Source for Device {
+    type Fence = Event;
+
+    fn obtain(&mut self, bytes: usize, is_last_try: bool) -> Result<usize> {
+        let request = Request {
+            device: self.index,
+            bytes,
+            is_last_try,
+            ..Request::default()
+        };
+        segments::allocate(self.variant, request)
+    }
+
+    fn give_back(&mut self, address: usize) {
+        // The ledger keeps a segment that it could not release, and a trim tries again.
+        segments::free(address).ok();
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        Context::enter(self.index)?.wait()
+    }
+
+    fn fence(&mut self, stream: Stream) -> Option<Event> {
+        // An event recorded in a capture would become part of the graph.
+        let Ok(None) = Capture::on(stream) else {
+            return None;
+        };
+        Event::record(&Context::enter(self.index).ok()?, stream).ok()
+    }
+
+    fn has_passed(&mut self, fence: &Event) -> bool {
+        Context::enter(self.index).is_ok_and(|context| fence.has_passed(&context))
+    }
+
+    #[inline]
+    fn capture(&mut self, stream: Stream) -> Result<Option<GraphId>> {
+        let Some(capture) = Capture::on(stream)? else {
+            return Ok(None);
+        };
+        if !self.graphs.contains_key(&capture.id) {
+            self.graphs.retain(|_, graph| graph.strong_count() > 0);
+            let watcher = capture.watch(&Context::enter(self.index)?)?;
+            self.graphs.insert(capture.id, watcher);
+        }
+        Ok(Some(capture.id))
+    }
+
+    fn is_alive(&self, graph: GraphId) -> bool {
+        self.graphs
+            .get(&graph)
+            .is_some_and(|graph| graph.strong_count() > 0)
+    }
+}
+
+type Shared = Mutex<Cache<Device>>;
+
+pub struct Plugin {
+    variant: Variant,
+    /// A lock for each device, so that a wait on one does not hold up the others.
+    caches: OnceLock<Vec<Shared>>,
+}
+
+impl Plugin {
+    pub const fn new(variant: Variant) -> Self {
+        Self {
+            variant,
+            caches: OnceLock::new(),
+        }
+    }
+
+    pub fn allocate(&self, bytes: usize, device: i32, stream: Stream) -> Result<usize> {
+        self.cache(device)?.lock()?.allocate(bytes, stream)
+    }
+
+    /// Ignores an address that is not ours, and finds one of ours on any device.
+    pub fn free(&self, address: usize, device: i32, stream: Stream) -> Result<()> {
+        let caches = self.started()?;
+        for cache in caches.get(device as usize).into_iter().chain(caches) {
+            if cache.lock()?.free(address, stream) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn record_stream(&self, address: usize, stream: Stream) -> Result<()> {
+        for cache in self.started()? {
+            if cache.lock()?.record_stream(address, stream) {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn begin_capture(&self, device: i32, pool: PoolId) -> Result<()> {
+        self.cache(device)?.lock()?.begin_capture(pool);
+        Ok(())
+    }
+
+    pub fn end_capture(&self, device: i32, pool: PoolId) -> Result<()> {
+        self.cache(device)?.lock()?.end_capture(pool);
+        Ok(())
+    }
+
+    /// Trims every device, even if one of them fails.
+    pub fn trim(&self) -> Result<()> {
+        let trimmed = self.started()?.iter().map(|cache| cache.lock()?.trim());
+        let outcomes: Vec<_> = trimmed.collect();
+        segments::retry_releases().and(outcomes.into_iter().collect())
+    }
+
+    /// Never calls the driver. A device that has not been used has zeros.
+    pub fn statistics(&self, device: i32) -> Result<Statistics> {
+        let mut cache = Stats::default();
+        self.update_stats(device, |stats| cache = *stats)?;
+        Ok(Statistics {
+            cache,
+            usage: segments::usage(device)?,
+        })
+    }
+
+    pub fn update_stats(&self, device: i32, update: impl FnOnce(&mut Stats)) -> Result<()> {
+        if let Some(cache) = self.started()?.get(device as usize) {
+            update(&mut cache.lock()?.stats);
+        }
+        Ok(())
+    }
+
+    fn started(&self) -> Result<&[Shared]> {
+        require_parent()?;
+        Ok(self.caches.get().map_or(&[], Vec::as_slice))
+    }
+
+    fn cache(&self, device: i32) -> Result<&Shared> {
+        let caches = match self.started()? {
+            [] => self.start()?,
+            caches => caches,
+        };
+        caches
+            .get(device as usize)
+            .ok_or(Error::NoSuchDevice(device))
+    }
+
+    #[cold]
+    fn start(&self) -> Result<&[Shared]> {
+        let variant = self.variant;
+        variant.check_support()?;
+        let reuse = match variant {
+            Variant::Async => Reuse::InStreamOrder,
+            Variant::Cpu | Variant::Managed | Variant::Spill => Reuse::AfterWait,
+        };
+        let caches = (0..driver::device_count()?).map(|index| {
+            let device = Device {
+                variant,
+                index,
+                graphs: FxHashMap::default(),
+            };
+            Mutex::new(Cache::new(device, reuse))
+        });
+        Ok(self.caches.get_or_init(|| caches.collect()))
+    }
+}
