@@ -1,11 +1,11 @@
 //! Placement: best fit over segments, with splitting and merging. Integers only.
 //!
-//! Taking and returning a block cost O(log holes), plus one step for each hole that `take` passes
-//! over because its segment is too large.
-
-use std::collections::BTreeSet;
+//! Taking and returning a block cost a search and a shift among the holes of about its size, plus
+//! one step for each hole that `take` passes over because its segment is too large.
 
 use slab::Slab;
+
+use super::holes::Holes;
 
 pub type BlockId = usize;
 
@@ -31,8 +31,7 @@ pub struct Idle {
 #[derive(Default)]
 pub struct Arena {
     blocks: Slab<Block>,
-    /// By size. Ties go by ID, so placement does not depend on the addresses the driver chose.
-    holes: BTreeSet<(usize, BlockId)>,
+    holes: Holes,
 }
 
 impl Arena {
@@ -50,11 +49,11 @@ impl Arena {
 
     /// Takes `bytes` from the smallest hole that fits, in a segment of at most `largest_segment`.
     pub fn take(&mut self, bytes: usize, largest_segment: usize) -> Option<(BlockId, usize)> {
-        let fitting = self.holes.range((bytes, 0)..);
-        let &(hole_bytes, id) = fitting
-            .take_while(|&&(hole_bytes, _)| hole_bytes <= largest_segment)
-            .find(|&&(_, id)| self.blocks[id].segment_bytes <= largest_segment)?;
-        self.holes.remove(&(hole_bytes, id));
+        let fitting = self.holes.at_least(bytes);
+        let (hole_bytes, id) = fitting
+            .take_while(|&(hole_bytes, _)| hole_bytes <= largest_segment)
+            .find(|&(_, id)| self.blocks[id].segment_bytes <= largest_segment)?;
+        self.holes.remove((hole_bytes, id));
         let hole = self.blocks[id];
         if hole_bytes > bytes {
             let rest = Block {
@@ -87,7 +86,7 @@ impl Arena {
     }
 
     pub fn idle_segments(&self) -> impl Iterator<Item = Idle> {
-        self.holes.iter().filter_map(|&(bytes, block)| {
+        self.holes.at_least(1).filter_map(|(bytes, block)| {
             let Block {
                 address,
                 segment_bytes,
@@ -102,7 +101,7 @@ impl Arena {
     }
 
     pub fn remove_segment(&mut self, segment: Idle) {
-        self.holes.remove(&(segment.bytes, segment.block));
+        self.holes.remove((segment.bytes, segment.block));
         self.blocks.remove(segment.block);
     }
 
@@ -112,7 +111,7 @@ impl Arena {
 
     fn claim_if_hole(&mut self, id: Option<BlockId>) -> Option<BlockId> {
         let id = id.filter(|&id| self.blocks[id].is_hole)?;
-        self.holes.remove(&(self.blocks[id].bytes, id));
+        self.holes.remove((self.blocks[id].bytes, id));
         Some(id)
     }
 
@@ -132,8 +131,13 @@ impl Arena {
     /// Asserts that blocks tile their segments, and returns the bytes in all and in holes.
     #[cfg(test)]
     pub fn check_invariants(&self) -> (usize, usize) {
+        let holes: Vec<_> = self.holes.at_least(1).collect();
+        assert!(holes.is_sorted());
         for (id, block) in &self.blocks {
-            assert_eq!(block.is_hole, self.holes.contains(&(block.bytes, id)));
+            assert_eq!(
+                block.is_hole,
+                holes.binary_search(&(block.bytes, id)).is_ok()
+            );
             if let Some(after) = block.after.map(|after| self.blocks[after]) {
                 assert_eq!(
                     (after.before, after.address),
@@ -154,6 +158,6 @@ impl Arena {
             }
         }
         let all = self.blocks.iter().map(|(_, block)| block.bytes).sum();
-        (all, self.holes.iter().map(|&(bytes, _)| bytes).sum())
+        (all, self.holes.at_least(1).map(|(bytes, _)| bytes).sum())
     }
 }

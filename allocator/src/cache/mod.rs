@@ -3,6 +3,7 @@
 //! It reaches the device only through [`Source`], so it is tested without one.
 
 mod arena;
+mod holes;
 mod policy;
 mod stats;
 #[cfg(test)]

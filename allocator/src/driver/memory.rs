@@ -95,14 +95,17 @@ impl Holding {
         // SAFETY: the only pointer is to a local.
         unsafe { cuda!(cuMemAllocManaged(&mut address, bytes, any_stream)) }?;
         self.0.push(Resource::Allocation(address));
-        // SAFETY: advice concerns the range just allocated.
-        let advise = |advice, device| unsafe { cuda!(cuMemAdvise(address, bytes, advice, device)) };
+        // The memory works without the advice, so a refusal is no reason to fail.
+        let advise = |advice, device| {
+            // SAFETY: it concerns the range just allocated.
+            unsafe { cuda!(cuMemAdvise(address, bytes, advice, device)) }.ok();
+        };
         let prefer = CUmem_advise::CU_MEM_ADVISE_SET_PREFERRED_LOCATION;
         match home {
-            Place::Vram => advise(prefer, context.device)?,
+            Place::Vram => advise(prefer, context.device),
             Place::Host => {
-                advise(prefer, CPU_DEVICE)?;
-                advise(CUmem_advise::CU_MEM_ADVISE_SET_ACCESSED_BY, context.device)?;
+                advise(prefer, CPU_DEVICE);
+                advise(CUmem_advise::CU_MEM_ADVISE_SET_ACCESSED_BY, context.device);
             }
         }
         Ok(address as usize)
