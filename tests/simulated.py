@@ -59,14 +59,18 @@ def environment(**variables):
     }
 
 
+def torch_environment(**variables):
+    """Like ``environment``, and the simulator stands in for the CUDA runtime as well."""
+    return environment(LD_PRELOAD=str(Path(driver_folder().name, "libcuda.so.1")), **variables)
+
+
 def run_with_torch(code, **variables):
     """Like ``run``, with ``torch`` imported and using the simulated GPUs.
 
     It needs a CUDA build of torch. Allocation, statistics, streams and copies of contiguous tensors
     are real. Kernels do nothing, so make values on the CPU and move them.
     """
-    preload = str(Path(driver_folder().name, "libcuda.so.1"))
-    return run(f"import torch\n{textwrap.dedent(code)}", LD_PRELOAD=preload, **variables)
+    return run(f"import torch\n{textwrap.dedent(code)}", **torch_environment(**variables))
 
 
 def run(code, **variables):
