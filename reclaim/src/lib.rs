@@ -1,1 +1,40 @@
-//! The native module behind `reclaim`.
+//! The native module behind `reclaim`. `docs/architecture.md` is its map.
+
+#[macro_use]
+mod report;
+
+mod actions;
+mod error;
+mod frameworks;
+mod gpu;
+mod heap;
+mod machine;
+mod notebook;
+mod place;
+mod survey;
+
+use pyo3::prelude::*;
+
+#[pymodule(gil_used = true)]
+mod _core {
+    #[pymodule_export]
+    use crate::actions::{
+        free::{free_all, track},
+        holders::holders,
+        oom::oom_note,
+        release::release,
+        scope::Scope,
+        status::status,
+    };
+    #[pymodule_export]
+    use crate::error::ReclaimError;
+    #[pymodule_export]
+    use crate::report::{
+        Change, FrameworkUse, GpuStatus, Holder, Holders, HostStatus, Item, OomNote, OtherProcess,
+        Report, Share, Status, Total,
+    };
+
+    #[pymodule_export]
+    #[allow(non_upper_case_globals)]
+    const __version__: &str = env!("CARGO_PKG_VERSION");
+}

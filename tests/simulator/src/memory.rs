@@ -64,12 +64,7 @@ impl Memory {
         let pages = MmapOptions::new().len(bytes).no_reserve_swap().map_anon();
         let pages = pages.map_err(|_| OUT_OF_MEMORY)?;
         let address = pages.as_ptr() as usize;
-        let allocation = Allocation {
-            kind,
-            gpu,
-            bytes,
-            _pages: pages,
-        };
+        let allocation = Allocation { kind, gpu, bytes, _pages: pages };
         self.allocations.insert(address, allocation);
         Ok(address)
     }
@@ -117,8 +112,7 @@ impl Memory {
     }
 
     pub fn drop_unreferenced(&mut self) {
-        self.physical
-            .retain(|_, memory| !memory.released || memory.mapped_at.is_some());
+        self.physical.retain(|_, memory| !memory.released || memory.mapped_at.is_some());
     }
 
     pub fn forget(&mut self, gpu: Gpu) {

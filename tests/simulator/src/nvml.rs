@@ -46,12 +46,7 @@ fn processes(machine: &Machine, gpu: Gpu) -> Vec<Process> {
         ProcessView::HostPids => Some((pid + HOST_PID_OFFSET, bytes)),
     };
     let all = own.iter().chain(&device.processes).filter_map(shown);
-    all.map(|(pid, bytes)| Process {
-        pid,
-        bytes,
-        instance_ids: [u32::MAX; 2],
-    })
-    .collect()
+    all.map(|(pid, bytes)| Process { pid, bytes, instance_ids: [u32::MAX; 2] }).collect()
 }
 
 entry_points! {

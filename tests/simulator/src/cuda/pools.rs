@@ -13,10 +13,7 @@ const RESERVED_NOW: u32 = 5;
 const USED_NOW: u32 = 7;
 
 fn open(machine: &mut Machine, handle: usize, gpu: Gpu) -> usize {
-    let empty = Pool {
-        gpu,
-        ..Pool::default()
-    };
+    let empty = Pool { gpu, ..Pool::default() };
     machine.memory.pools.entry(handle).or_insert(empty);
     handle
 }

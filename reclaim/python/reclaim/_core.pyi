@@ -1,0 +1,165 @@
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any, Literal, final
+
+from typing_extensions import Self
+
+__version__: str
+
+class ReclaimError(RuntimeError):
+    """An action could not be done. The message says why, and what to do."""
+
+class _Data:
+    def to_dict(self) -> dict[str, Any]: ...
+
+class _Result(_Data):
+    def _repr_html_(self) -> str: ...
+
+@final
+class Item(_Data):
+    name: str
+    device: str
+    bytes: int
+    detail: str | None
+
+@final
+class Change(_Data):
+    device: str
+    freed_bytes: int
+    confirmed: bool
+    before_bytes: int | None
+    after_bytes: int | None
+    total_bytes: int | None
+
+@final
+class Report(_Result):
+    freed_bytes: int
+    confirmed: bool
+    dry_run: bool
+    seconds: float
+    devices: list[Change]
+    dropped: list[Item]
+    skipped: list[Item]
+    affected: list[str]
+    held: list[Holder]
+    overhead: list[Item]
+    fault: str | None
+    notes: list[str]
+    next: str | None
+
+@final
+class Share(_Data):
+    name: str
+    bytes: int
+
+@final
+class Holder(_Data):
+    name: str
+    kind: Literal["variable", "hidden", "thread", "library", "shell", "native", "garbage"]
+    device: str
+    bytes: int
+    alone_bytes: int
+    shared_bytes: int
+    shared_with: list[Share]
+    path: str
+    state: Literal["parked", "spilled"] | None
+    advice: str | None
+
+@final
+class Total(_Data):
+    device: str
+    held_bytes: int
+    overhead: list[Item]
+    explained_bytes: int
+    allocated_bytes: int | None
+    unexplained_bytes: int
+
+@final
+class Holders(_Result):
+    target: str | None
+    holders: list[Holder]
+    totals: list[Total]
+    notes: list[str]
+    next: str | None
+
+@final
+class OomNote(_Result):
+    reclaimable: list[Item]
+    held: list[Holder]
+    next: str
+
+@final
+class FrameworkUse(_Data):
+    name: str
+    tensor_bytes: int
+    cache_bytes: int
+
+@final
+class OtherProcess(_Data):
+    pid: int
+    command: str | None
+    bytes: int | None
+    is_child: bool
+
+@final
+class GpuStatus(_Data):
+    index: int
+    name: str
+    in_use: bool
+    total_bytes: int | None
+    used_bytes: int | None
+    free_bytes: int | None
+    tensor_bytes: int
+    cache_bytes: int
+    native_bytes: int | None
+    processes: list[OtherProcess]
+    unattributed_bytes: int
+    frameworks: list[FrameworkUse]
+
+@final
+class HostStatus(_Data):
+    process_bytes: int
+    available_bytes: int
+    total_bytes: int
+    frameworks: list[FrameworkUse]
+
+@final
+class Status(_Result):
+    gpus: list[GpuStatus]
+    host: HostStatus
+    notes: list[str]
+
+@final
+class scope:
+    """Deletes the variables made inside it, and frees what nothing else reaches.
+
+    If the block raises, everything is kept.
+    """
+
+    report: Report | None
+    def __new__(cls, keep: str | Iterable[str] | None = None) -> Self: ...
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self,
+        error_type: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+
+def status() -> Status:
+    """Where each GPU's memory is, and the host's."""
+
+def free_all(dry_run: bool = False) -> Report:
+    """Gives back all the memory that no variable needs."""
+
+def holders(target: object = None) -> Holders:
+    """Who holds memory, by which path, and what deleting each would free."""
+
+def release(*targets: object, dry_run: bool = False) -> Report:
+    """Deletes the variables and frees their memory, whoever else holds it."""
+
+def track(*targets: object) -> None:
+    """Marks variables for the next ``free_all()`` to delete."""
+
+def oom_note(error: BaseException) -> OomNote | None: ...

@@ -1,0 +1,44 @@
+"""Attaches the magics and the hooks to a shell, and takes them off again."""
+
+from typing import Any
+
+from IPython.core.interactiveshell import ExecutionResult
+from IPython.display import display
+
+import reclaim
+from reclaim import _core
+from vramreclaim._magics import VramMagics
+
+
+def explain_oom(result: ExecutionResult | None) -> None:
+    if result is None or result.error_in_exec is None:
+        return
+    try:
+        note = _core.oom_note(result.error_in_exec)
+    except (reclaim.ReclaimError, MemoryError):
+        return  # A second traceback would take the place of the one the user wants to debug.
+    if note is not None:
+        display(note)  # type: ignore[no-untyped-call]
+
+
+HOOKS = [("post_run_cell", explain_oom)]
+
+
+def load(shell: Any) -> None:
+    unload(shell)
+    shell.register_magics(VramMagics(shell))
+    for event, hook in HOOKS:
+        shell.events.register(event, hook)
+    if "reclaim" not in shell.user_ns:
+        shell.push({"reclaim": reclaim}, interactive=False)
+
+
+def unload(shell: Any) -> None:
+    for event, hook in HOOKS:
+        if hook in shell.events.callbacks[event]:
+            shell.events.unregister(event, hook)
+    for table in shell.magics_manager.magics.values():
+        table.pop("vram", None)
+    magics = shell.magics_manager.registry.pop(VramMagics.__name__, None)
+    if magics in shell.configurables:
+        shell.configurables.remove(magics)

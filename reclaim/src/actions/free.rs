@@ -1,0 +1,102 @@
+//! `free_all()` and `track()`.
+
+use std::collections::BTreeSet;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use itertools::Itertools;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use pyo3::types::PyTuple;
+
+use super::plan::{Plan, WORTH_DROPPING_BYTES};
+use super::run::Run;
+use crate::error::guarded;
+use crate::frameworks;
+use crate::notebook::{Notebook, Target};
+use crate::report::Report;
+use crate::survey::Survey;
+
+/// Hidden references can hide a compiler's cache, which can hide a cycle of gradients.
+const MOST_WALKS: usize = 3;
+
+fn tracked() -> MutexGuard<'static, BTreeSet<String>> {
+    static NAMES: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    NAMES.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Gives back all the memory that no variable needs.
+#[pyfunction]
+#[pyo3(signature = (dry_run=false))]
+pub fn free_all(py: Python<'_>, dry_run: bool) -> PyResult<Report> {
+    guarded(|| {
+        let mut run = Run::begin(Notebook::current(py)?, dry_run)?;
+        if !run.is_halted() {
+            let names = tracked().clone();
+            sweep(&mut run, &|name| names.contains(name), false)?;
+            tracked().retain(|name| dry_run || !names.contains(name));
+        }
+        run.finish()
+    })
+}
+
+/// Marks variables for the next `free_all()` to delete.
+#[pyfunction]
+#[pyo3(signature = (*targets))]
+pub fn track(targets: &Bound<'_, PyTuple>) -> PyResult<()> {
+    guarded(|| {
+        let targets = Target::resolve(&Notebook::current(targets.py())?, targets)?;
+        if let Some(nameless) = targets.iter().find(|target| target.names.is_empty()) {
+            let problem = format!(
+                "{} is not the value of any variable, so there is no name to track",
+                nameless.label()
+            );
+            return Err(PyValueError::new_err(problem));
+        }
+        let names = targets.into_iter().flat_map(|target| target.names).collect_vec();
+        tracked().extend(names);
+        Ok(())
+    })
+}
+
+/// Deletes the `leaving` variables and drops large hidden references. With `only_theirs`, a hidden
+/// reference goes only for holding what those variables held.
+pub fn sweep(run: &mut Run<'_>, leaving: &dyn Fn(&str) -> bool, only_theirs: bool) -> PyResult<()> {
+    let py = run.notebook.names.py();
+    for _ in 0..MOST_WALKS {
+        let survey = run.survey(&[])?;
+        let variables = survey.variables(leaving).collect_vec();
+        let is_theirs = |node| {
+            survey.ownership.holders(node).iter().any(|id| variables.binary_search(id).is_ok())
+        };
+        let plan = Plan::new(
+            &survey,
+            &variables,
+            |node| !only_theirs || is_theirs(node) || is_in_a_cache(&survey, node),
+            WORTH_DROPPING_BYTES,
+        );
+        run.record(&survey, &plan, "garbage")?;
+
+        let cuts = frameworks::ask(py, &mut run.notes, "untie its garbage", |framework| {
+            framework.knots(&survey)
+        })?;
+        let may_hide =
+            frameworks::ask(py, &mut run.notes, "look for native holders", |framework| {
+                framework.may_hide_holders(&survey)
+            })?;
+        let mut slots = plan.into_slots(survey);
+        let is_settled = slots.is_empty() || !may_hide.contains(&true) || run.report.dry_run;
+        slots.extend(cuts.into_iter().flatten());
+        run.clear(slots)?;
+        if is_settled {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Whether only caches hold the buffer, which the user cannot look at as they can an output.
+fn is_in_a_cache(survey: &Survey<'_>, node: crate::heap::Node) -> bool {
+    survey.holders_of(node).all(|holder| {
+        holder.slots.iter().all(|slot| matches!(slot, crate::notebook::Slot::Call(_)))
+    })
+}

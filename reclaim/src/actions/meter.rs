@@ -1,0 +1,133 @@
+//! Measures what an action gave back: by NVML on a GPU, by the process's size on the host.
+
+use bytesize::ByteSize;
+use itertools::Itertools;
+use pyo3::prelude::*;
+
+use crate::frameworks::{self, Notes};
+use crate::gpu::{self, Gpu};
+use crate::machine::{self, Ram};
+use crate::place::{Amounts, MIB, Place};
+use crate::report::Change;
+
+/// The driver keeps a page or two of its own, and Python allocates while we measure.
+const SLACK_BYTES: u64 = 4 * MIB;
+
+pub struct Reading {
+    gpus: Vec<Gpu>,
+    ram: Ram,
+    /// What the frameworks say they have taken from the driver.
+    taken: Amounts,
+    pub cached: Vec<(&'static str, Place, u64)>,
+}
+
+impl Reading {
+    pub fn take(py: Python<'_>, notes: &mut Notes) -> PyResult<Self> {
+        let usages = frameworks::usages(py, notes)?;
+        Ok(Self {
+            gpus: gpu::read_in_use(notes),
+            ram: machine::ram()?,
+            taken: usages
+                .iter()
+                .map(|(_, usage)| (usage.place, usage.live_bytes + usage.cached_bytes))
+                .collect(),
+            cached: usages
+                .iter()
+                .map(|(name, usage)| (*name, usage.place, usage.cached_bytes))
+                .collect(),
+        })
+    }
+
+    /// The GPUs in use, then the host.
+    pub fn places(&self) -> Vec<Place> {
+        let counted = self.taken.iter().map(|(place, _)| place).filter(|place| place.is_gpu());
+        self.gpus
+            .iter()
+            .map(|gpu| Place::Gpu(gpu.index))
+            .chain(counted)
+            .chain([Place::Host])
+            .sorted()
+            .dedup()
+            .collect()
+    }
+
+    /// What this process holds on a GPU beyond what its frameworks count.
+    pub fn native_bytes(&self, place: Place) -> Option<u64> {
+        Some(self.nvml(place)?.own_bytes?.saturating_sub(self.taken.at(place)))
+    }
+
+    pub fn predicted(&self, place: Place, freed_bytes: u64) -> Change {
+        Change {
+            device: place,
+            freed_bytes,
+            confirmed: false,
+            before_bytes: self.used(place),
+            after_bytes: None,
+            total_bytes: self.total(place),
+        }
+    }
+
+    /// `host_bytes` is what the plan expected of the host, where no framework keeps a count.
+    pub fn change_since(
+        &self,
+        before: &Self,
+        place: Place,
+        host_bytes: u64,
+        notes: &mut Notes,
+    ) -> Change {
+        let fall =
+            |read: &dyn Fn(&Self) -> Option<u64>| Some(read(before)?.saturating_sub(read(self)?));
+        let expected = match place {
+            Place::Gpu(_) => before.taken.at(place).saturating_sub(self.taken.at(place)),
+            _ => host_bytes,
+        };
+        let own = if place.is_gpu() {
+            fall(&|reading| reading.nvml(place)?.own_bytes)
+        } else {
+            fall(&|reading| reading.used(place))
+        };
+        let measured = own.or(fall(&|reading| reading.used(place)));
+        let confirmed =
+            measured.is_some_and(|measured| measured + SLACK_BYTES + expected / 100 >= expected);
+        match measured {
+            Some(_) if own.is_none() => notes.add(format!(
+                "NVML gives no figure for this process here, so it measured all of {place}"
+            )),
+            Some(measured) if !confirmed && place.is_gpu() => {
+                notes.add(format!(
+                    "{place}: the frameworks gave back {}, but NVML saw {}",
+                    ByteSize(expected),
+                    ByteSize(measured)
+                ));
+            }
+            _ => {}
+        }
+        Change {
+            // Without a figure of our own, a shortfall may be another process growing.
+            freed_bytes: own.or(measured.filter(|_| confirmed)).unwrap_or(expected),
+            confirmed,
+            after_bytes: self.used(place),
+            ..before.predicted(place, 0)
+        }
+    }
+
+    fn nvml(&self, place: Place) -> Option<&gpu::Memory> {
+        self.gpus.iter().find(|gpu| Place::Gpu(gpu.index) == place)?.memory.as_ref()
+    }
+
+    fn used(&self, place: Place) -> Option<u64> {
+        if place.is_gpu() {
+            self.nvml(place).map(gpu::Memory::used_bytes)
+        } else {
+            Some(self.ram.resident_bytes)
+        }
+    }
+
+    fn total(&self, place: Place) -> Option<u64> {
+        if place.is_gpu() {
+            self.nvml(place).map(|memory| memory.total_bytes)
+        } else {
+            Some(self.ram.total_bytes)
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Decides which references to drop. It changes nothing.
+
+use fixedbitset::FixedBitSet;
+use itertools::Itertools;
+use pyo3::prelude::*;
+
+use crate::frameworks::Notes;
+use crate::heap::{HolderId, Node};
+use crate::notebook::{LAST_TRACEBACK, Role, Slot};
+use crate::place::{Amounts, MIB, Place};
+use crate::report::{Holder, Item};
+use crate::survey::{Listing, Survey};
+
+/// A hidden reference that keeps less than this alive is worth more than its memory.
+pub const WORTH_DROPPING_BYTES: u64 = MIB;
+
+pub struct Plan {
+    dropping: FixedBitSet,
+    /// The buffers that will be gone.
+    doomed: FixedBitSet,
+}
+
+impl Plan {
+    /// Deletes `variables`, and drops each hidden reference that would still keep `worth_bytes`
+    /// alive, counting only the buffers that are `of_interest`.
+    pub fn new(
+        survey: &Survey<'_>,
+        variables: &[HolderId],
+        of_interest: impl Fn(Node) -> bool,
+        worth_bytes: u64,
+    ) -> Self {
+        let with_role = |role| survey.ids().filter(move |&id| survey.holder(id).role == role);
+        let mut dropping: FixedBitSet = variables
+            .iter()
+            .copied()
+            .chain(with_role(Role::Garbage))
+            .map(|id| id as usize)
+            .collect();
+        dropping.grow(survey.holders.len());
+        let may_go = |&id: &HolderId| {
+            dropping.contains(id as usize) || survey.holder(id).role == Role::Hidden
+        };
+
+        let by_set = (survey.heap.buffers().filter(|&(node, _)| of_interest(node)))
+            .map(|(node, buffer)| (survey.ownership.set(node), buffer.bytes))
+            .into_grouping_map()
+            .sum();
+        let mut keeps_alive = vec![0; survey.holders.len()];
+        for (holders, bytes) in
+            by_set.into_iter().map(|(set, bytes)| (survey.ownership.members(set), bytes))
+        {
+            if holders.iter().all(may_go) {
+                holders.iter().for_each(|&id| keeps_alive[id as usize] += bytes);
+            }
+        }
+        dropping.extend(
+            with_role(Role::Hidden)
+                .map(|id| id as usize)
+                .filter(|&id| keeps_alive[id] >= worth_bytes),
+        );
+
+        let mut doomed = FixedBitSet::with_capacity(survey.heap.len());
+        let is_doomed = |&node: &Node| {
+            survey.ownership.holders(node).iter().all(|&id| dropping.contains(id as usize))
+        };
+        doomed.extend(
+            survey.heap.buffers().map(|(node, _)| node).filter(is_doomed).map(|node| node as usize),
+        );
+        Self { dropping, doomed }
+    }
+
+    pub fn drops(&self, id: HolderId) -> bool {
+        self.dropping.contains(id as usize)
+    }
+
+    pub fn dooms(&self, buffer: Node) -> bool {
+        self.doomed.contains(buffer as usize)
+    }
+
+    /// For a buffer that is taken from under holders that stay.
+    pub fn doom(&mut self, buffer: Node) {
+        self.doomed.insert(buffer as usize);
+    }
+
+    /// For a buffer that something unseen holds.
+    pub fn spare(&mut self, buffer: Node) {
+        self.doomed.remove(buffer as usize);
+    }
+
+    /// A line for each reference that goes. Memory that several kept counts under the first, and
+    /// under `otherwise` if none of them did.
+    pub fn items(&self, survey: &Survey<'_>, otherwise: &str) -> Vec<Item> {
+        let first_dropped =
+            |node| survey.ownership.holders(node).iter().copied().find(|&id| self.drops(id));
+        let mut amounts = (survey.heap.buffers().filter(|&(node, _)| self.dooms(node)))
+            .map(|(node, buffer)| (first_dropped(node), (buffer.place, buffer.bytes)))
+            .into_grouping_map()
+            .collect::<Amounts>();
+
+        let mut items: Vec<Item> = Vec::new();
+        for id in survey.ids().filter(|&id| self.drops(id)).map(Some).chain([None]) {
+            let holder = id.map(|id| survey.holder(id));
+            let name = holder.map_or(otherwise, |holder| &holder.name);
+            let freed = amounts.remove(&id).unwrap_or_default();
+            let is_a_reference = holder.is_some_and(|holder| holder.role != Role::Garbage);
+            let nothing = (freed.total() == 0 && is_a_reference).then_some((Place::Host, 0));
+            for (place, bytes) in
+                freed.iter().chain(nothing).filter(|&(_, bytes)| is_a_reference || bytes >= MIB)
+            {
+                let detail = id.filter(|_| name == LAST_TRACEBACK).and_then(|id| {
+                    let path = survey.path(
+                        id,
+                        &survey.tree(id, |node, buffer| buffer.place == place && self.dooms(node)),
+                    );
+                    Some(path.split_once(" -> ")?.1.to_owned())
+                });
+                items.push(Item { name: name.to_owned(), device: place, bytes, detail });
+            }
+        }
+        items
+    }
+
+    /// Who will hold what afterwards, and the command to run next.
+    pub fn remainder(
+        &self,
+        survey: &Survey<'_>,
+        notes: &mut Notes,
+    ) -> PyResult<(Vec<Holder>, Option<String>)> {
+        let survives = |node| !self.dooms(node);
+        let listing = Listing::new(survey, &survives, |id| !self.drops(id));
+        let rows = listing.rows(notes)?;
+        let next = listing.next_command(&rows);
+        Ok((rows, next))
+    }
+
+    /// Ends the survey, which must not outlive the references it would keep alive.
+    pub fn into_slots<'py>(self, survey: Survey<'py>) -> Vec<Slot<'py>> {
+        let dropped = survey.holders.into_iter().zip(0..).filter(|&(_, id)| self.drops(id));
+        dropped.flat_map(|(holder, _)| holder.slots).collect()
+    }
+}

@@ -1,0 +1,190 @@
+//! What every action shares: the checks before it, and the collecting, trimming and confirming after.
+
+use std::cmp::Reverse;
+use std::time::Instant;
+
+use pyo3::prelude::*;
+
+use super::collect::collect;
+use super::meter::Reading;
+use super::plan::Plan;
+use crate::error::survivable;
+use crate::frameworks::{self, Caution, Notes};
+use crate::gpu::driver::{self, Context};
+use crate::notebook::{Notebook, Slot, Target};
+use crate::place::{Amounts, MIB, Place};
+use crate::report::{Change, Item, Report};
+use crate::survey::Survey;
+
+pub struct Run<'py> {
+    pub notebook: Notebook<'py>,
+    pub report: Report,
+    pub notes: Notes,
+    started: Instant,
+    before: Reading,
+    caution: Caution,
+    forecast: Amounts,
+}
+
+impl<'py> Run<'py> {
+    pub fn begin(notebook: Notebook<'py>, dry_run: bool) -> PyResult<Self> {
+        let (py, started, mut notes) = (notebook.names.py(), Instant::now(), Notes::default());
+        let report =
+            Report { dry_run, fault: py.detach(|| fatal_fault(&mut notes)), ..Report::default() };
+        let before = Reading::take(py, &mut notes)?;
+        if !dry_run && report.fault.is_none() {
+            frameworks::ask(py, &mut notes, "empty its caches", |framework| framework.forget(py))?;
+        }
+        Ok(Self {
+            notebook,
+            report,
+            notes,
+            started,
+            before,
+            caution: Caution::default(),
+            forecast: Amounts::default(),
+        })
+    }
+
+    /// After a fatal fault nothing may be dropped: the traceback is all the user has left to debug.
+    pub fn is_halted(&self) -> bool {
+        self.report.fault.is_some()
+    }
+
+    pub fn survey(&mut self, targets: &[Target<'py>]) -> PyResult<Survey<'py>> {
+        let survey = Survey::take(&self.notebook, targets, &mut self.notes)?;
+        self.caution = Caution::of(&survey);
+        Ok(survey)
+    }
+
+    /// Writes the plan into the report. `otherwise` names memory that no dropped reference held.
+    pub fn record(&mut self, survey: &Survey<'py>, plan: &Plan, otherwise: &str) -> PyResult<()> {
+        for item in plan.items(survey, otherwise) {
+            match self.report.dropped.iter_mut().rev().take(SAME_NAME_WINDOW).find(|known| {
+                known.name == item.name && (known.device == item.device || item.bytes == 0)
+            }) {
+                Some(known) => known.bytes += item.bytes,
+                None => self.report.dropped.push(item),
+            }
+        }
+        (self.report.held, self.report.next) = plan.remainder(survey, &mut self.notes)?;
+        if self.report.dry_run {
+            let forecast = |framework: &dyn frameworks::Framework| {
+                framework.forecast(survey, &|node| plan.dooms(node))
+            };
+            let forecasts =
+                frameworks::ask(survey.heap.py(), &mut self.notes, "make a forecast", forecast)?;
+            self.forecast = forecasts.iter().flat_map(Amounts::iter).collect();
+        }
+        Ok(())
+    }
+
+    /// Drops the references and collects.
+    pub fn clear(&mut self, slots: Vec<Slot<'py>>) -> PyResult<()> {
+        if self.report.dry_run {
+            return Ok(());
+        }
+        let py = self.notebook.names.py();
+        for slot in slots {
+            if let Err(error) = survivable(py, slot.clear())? {
+                self.notes.add(format!("a reference could not be dropped: {error}"));
+            }
+        }
+        collect(py)
+    }
+
+    pub fn trim(&mut self) -> PyResult<()> {
+        let (py, mut kept) = (self.notebook.names.py(), Notes::default());
+        frameworks::ask(py, &mut self.notes, "trim its cache", |framework| {
+            framework.trim(py, &self.caution, &mut kept)
+        })?;
+        kept.into_lines().into_iter().for_each(|line| self.notes.add(line));
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> PyResult<Report> {
+        let places = self.before.places();
+        let is_real = !self.report.dry_run && !self.is_halted();
+        let after = if is_real {
+            Some(
+                self.trim()
+                    .and_then(|()| Reading::take(self.notebook.names.py(), &mut self.notes))?,
+            )
+        } else {
+            None
+        };
+        let Self { mut report, mut notes, before, .. } = self;
+
+        let dropped_at = |report: &Report, place| {
+            report.dropped.iter().filter(|item| item.device == place).map(|item| item.bytes).sum()
+        };
+        let change = |&place: &Place| match &after {
+            Some(after) => {
+                after.change_since(&before, place, dropped_at(&report, place), &mut notes)
+            }
+            None => before.predicted(place, self.forecast.at(place)),
+        };
+        report.devices = places.iter().map(change).collect();
+
+        // A cache is credited with no more than really came back.
+        for &(framework, place, cached) in &before.cached {
+            let freed = report
+                .devices
+                .iter()
+                .find(|change| change.device == place)
+                .map_or(0, |change| change.freed_bytes);
+            let bytes = cached.min(freed.saturating_sub(dropped_at(&report, place)));
+            report.dropped.extend(
+                (bytes >= MIB).then(|| Item::new(format!("{framework} cache"), place, bytes)),
+            );
+        }
+        report.dropped.sort_by_key(|item| (!item.device.is_gpu(), Reverse(item.bytes)));
+
+        let last = after.as_ref().unwrap_or(&before);
+        for &place in places.iter().filter(|place| place.is_gpu()) {
+            let pinned: u64 = after
+                .iter()
+                .flat_map(|after| &after.cached)
+                .filter(|cache| cache.1 == place)
+                .map(|cache| cache.2)
+                .sum();
+            report.overhead.extend(
+                (pinned >= MIB).then(|| Item::new("cache between live tensors", place, pinned)),
+            );
+            report.overhead.extend(
+                last.native_bytes(place)
+                    .map(|bytes| Item::new("CUDA context and native code", place, bytes)),
+            );
+        }
+
+        let headline: Vec<&Change> = report.headline().collect();
+        (report.freed_bytes, report.confirmed) = (
+            headline.iter().map(|change| change.freed_bytes).sum(),
+            headline.iter().all(|change| change.confirmed),
+        );
+        report.notes = notes.into_lines();
+        report.seconds = self.started.elapsed().as_secs_f64();
+        Ok(report)
+    }
+}
+
+/// Holders with one name, such as a compiler's many modules, are listed near each other.
+const SAME_NAME_WINDOW: usize = 64;
+
+/// Waits for each GPU, which is also the only way to learn that a kernel has faulted.
+fn fatal_fault(notes: &mut Notes) -> Option<String> {
+    for device in driver::in_use() {
+        match Context::enter(device.index).and_then(|context| context.synchronize()) {
+            Err(error) if error.is_fatal() => {
+                return Some(format!(
+                    "GPU {} has had a device-side assert or another fatal error ({error}). Only a kernel restart \
+                     helps. Nothing was dropped: save what is in host RAM, then restart",
+                    device.index
+                ));
+            }
+            Err(error) => notes.add(format!("GPU {}: {error}", device.index)),
+            Ok(()) => {}
+        }
+    }
+    None
+}

@@ -1,0 +1,113 @@
+//! Recognises the usual ways to hold memory by accident.
+
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::inspect::{DATA, GRAPH, MODULE, OPTIMIZER};
+use super::{TENSOR, Torch};
+use crate::heap::{HolderId, Node, Tree};
+use crate::notebook::Role;
+use crate::place::{MIB, Place};
+use crate::survey::Survey;
+
+/// A tensor with no more elements than this is taken for a batch of losses.
+const FEW_ELEMENTS: u64 = 1024;
+/// A slice is small if its storage is this many times larger.
+const SLICE_RATIO: u64 = 4;
+
+pub fn advise(survey: &Survey<'_>, id: HolderId, place: Place) -> PyResult<Option<String>> {
+    // What a named model holds is no accident, so only the rest has weight.
+    let in_named_model = |node| {
+        survey.holders_of(node).any(|holder| {
+            holder.role == Role::Variable
+                && holder.nodes().any(|entry| survey.heap.is(entry, MODULE))
+        })
+    };
+    let tree = survey.tree(id, |node, buffer| buffer.place == place && !in_named_model(node));
+    if tree.total_bytes() < MIB {
+        return Ok(None);
+    }
+    let torch = Torch::new(survey.heap.py())?;
+    let advice = match kept_graph(survey, &torch, &tree)? {
+        Some(advice) => Some(advice),
+        None if pins_by_slices(survey, &torch, &tree)? => {
+            Some("a small slice keeps its whole storage: store slice.clone()")
+        }
+        None if outlived_its_model(survey, &tree) => {
+            Some("no variable names its model any more: release it if training is over")
+        }
+        None => None,
+    };
+    Ok(advice.map(str::to_owned))
+}
+
+fn kept_graph<'py>(
+    survey: &Survey<'py>,
+    torch: &Torch<'py>,
+    tree: &Tree,
+) -> PyResult<Option<&'static str>> {
+    let heap = &survey.heap;
+    let entrances = tree.nodes().iter().enumerate().filter_map(|(at, &node)| {
+        let graph = heap.linked(node, &GRAPH).filter(|_| heap.is(node, TENSOR))?;
+        Some((node, tree.bytes(tree.children(at).find(|&child| tree.nodes()[child] == graph)?)))
+    });
+    let entrances: Vec<(Node, u64)> = entrances.collect();
+    let in_graphs: u64 = entrances.iter().map(|entrance| entrance.1).sum();
+    let Some(&(tensor, _)) = entrances
+        .iter()
+        .max_by_key(|entrance| entrance.1)
+        .filter(|_| in_graphs * 4 >= tree.total_bytes())
+    else {
+        return Ok(None);
+    };
+    Ok(Some(match torch.call("numel", (heap.object(tensor),))?.extract()? {
+        0 | 1 => "store loss.item(), not loss",
+        2..=FEW_ELEMENTS => "store losses.tolist(), not the tensor",
+        _ => "computed with gradients on: use torch.no_grad(), or store output.detach()",
+    }))
+}
+
+fn pins_by_slices<'py>(survey: &Survey<'py>, torch: &Torch<'py>, tree: &Tree) -> PyResult<bool> {
+    let heap = &survey.heap;
+    let mut used: FxHashMap<Node, u64> = FxHashMap::default();
+    for at in 0..tree.nodes().len() {
+        // A view's base is reached only through the view, so it is not what the user kept.
+        let is_root = tree.roots().contains(&at);
+        let kept = tree
+            .children(at)
+            .filter(|_| !heap.is(tree.nodes()[at], TENSOR))
+            .chain(is_root.then_some(at));
+        for tensor in kept.map(|at| tree.nodes()[at]).filter(|&node| heap.is(node, TENSOR)) {
+            if let Some(storage) = heap.linked(tensor, &DATA) {
+                *used.entry(storage).or_default() +=
+                    torch.element_bytes(heap.object(tensor)).unwrap_or(u64::MAX / MIB);
+            }
+        }
+    }
+    let is_pinned = |&at: &usize| {
+        used.get(&tree.nodes()[at])
+            .is_some_and(|used| used.saturating_mul(SLICE_RATIO) <= tree.bytes(at))
+    };
+    let pinned: u64 = (0..tree.nodes().len()).filter(is_pinned).map(|at| tree.bytes(at)).sum();
+    Ok(pinned * 2 >= tree.total_bytes())
+}
+
+/// Whether the holder has an optimizer whose parameters carry weight, so are in no named model.
+fn outlived_its_model(survey: &Survey<'_>, tree: &Tree) -> bool {
+    let heap = &survey.heap;
+    let is_parameter = |node: Node| {
+        heap.is(node, TENSOR) && crate::heap::reflect::class_name(heap.object(node)) == "Parameter"
+    };
+    let is_named = |node: Node| {
+        survey
+            .holders
+            .iter()
+            .any(|holder| holder.role == Role::Variable && holder.nodes().eq([node]))
+    };
+    tree.nodes().iter().any(|&node| heap.is(node, OPTIMIZER))
+        && tree
+            .nodes()
+            .iter()
+            .enumerate()
+            .any(|(at, &node)| tree.bytes(at) > 0 && is_parameter(node) && !is_named(node))
+}

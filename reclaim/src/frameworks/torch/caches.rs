@@ -1,0 +1,72 @@
+//! Torch's allocator statistics, and the caches that hold device memory.
+
+use pyo3::prelude::*;
+
+use super::api::started_cuda;
+use crate::error::survivable;
+use crate::frameworks::{Caution, Notes, Usage};
+use crate::place::Place;
+
+pub fn usage(py: Python<'_>) -> PyResult<Vec<Usage>> {
+    let Some(cuda) = started_cuda(py)? else { return Ok(Vec::new()) };
+    let mut usages = Vec::new();
+    for device in 0..cuda.call_method0("device_count")?.extract()? {
+        let stats = cuda.call_method1("memory_stats_as_nested_dict", (device,))?;
+        let current = |name: &str| {
+            stats.get_item(name)?.get_item("all")?.get_item("current")?.extract::<u64>()
+        };
+        let (live_bytes, reserved_bytes) =
+            (current("allocated_bytes")?, current("reserved_bytes")?);
+        if reserved_bytes > 0 {
+            usages.push(Usage {
+                place: Place::Gpu(device),
+                live_bytes,
+                cached_bytes: reserved_bytes.saturating_sub(live_bytes),
+            });
+        }
+    }
+    Ok(usages)
+}
+
+pub fn trim(py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {
+    let Some(cuda) = started_cuda(py)? else { return Ok(()) };
+    let torch = py.import("torch")?;
+    let native = torch.getattr("_C")?;
+    let mut steps = Vec::new();
+    if caution.captured_graph {
+        notes.add("cuBLAS workspaces and cuFFT plans were kept, because a live CUDA graph may point at them");
+    } else if caution.busy_thread {
+        notes.add(
+            "cuBLAS workspaces and cuFFT plans were kept, because another thread may be using them",
+        );
+    } else {
+        steps.push((
+            "cuBLAS workspaces",
+            native.call_method0("_cuda_clearCublasWorkspaces").map(drop),
+        ));
+        steps.push(("cuFFT plans", clear_fft_plans(&torch, &cuda)));
+    }
+    // The public `ipc_collect` and `empty_cache` are thin covers over these.
+    for (what, function) in [
+        ("IPC cache", "_cuda_ipc_collect"),
+        ("cache", "_cuda_emptyCache"),
+        ("pinned memory", "_host_emptyCache"),
+    ] {
+        steps.push((what, native.call_method0(function).map(drop)));
+    }
+    for (what, outcome) in steps {
+        if let Err(error) = survivable(py, outcome)? {
+            notes.add(format!("torch could not clear its {what}: {error}"));
+        }
+    }
+    Ok(())
+}
+
+fn clear_fft_plans(torch: &Bound<'_, PyModule>, cuda: &Bound<'_, PyAny>) -> PyResult<()> {
+    for device in 0..cuda.call_method0("device_count")?.extract::<u32>()? {
+        if torch.call_method1("_cufft_get_plan_cache_size", (device,))?.is_truthy()? {
+            torch.call_method1("_cufft_clear_plan_cache", (device,))?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,74 @@
+//! `torch.compile`'s caches. Emptying them costs a recompilation, so it is done only when they
+//! keep memory alive that nothing else wants.
+
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use super::inspect::{CUDA_GRAPH, MODULE};
+use crate::heap::reflect::{imported, in_package, text};
+use crate::heap::{HolderId, raw};
+use crate::notebook::{Role, Slot};
+use crate::survey::Survey;
+
+const PACKAGES: [&str; 6] = [
+    "torch._dynamo",
+    "torch._inductor",
+    "torch._functorch",
+    "torch._subclasses",
+    "torch._guards",
+    "torch.fx",
+];
+
+pub fn has_compiled(py: Python<'_>) -> PyResult<bool> {
+    let Some(frames) = imported(py, "torch._dynamo.convert_frame") else { return Ok(false) };
+    frames.getattr("input_codes")?.getattr("seen")?.is_truthy()
+}
+
+pub fn adopt(survey: &mut Survey<'_>) -> PyResult<()> {
+    let py = survey.heap.py();
+    let Some(dynamo) = imported(py, "torch._dynamo").filter(|_| !survey.has_busy_thread()) else {
+        return Ok(());
+    };
+    // Compiled code hangs off code objects, where only reference counts reveal it.
+    let compiled = has_compiled(py)?;
+    let is_compilers = |id: &HolderId| match survey.holder(*id).role {
+        Role::Library => {
+            PACKAGES.iter().any(|package| in_package(&survey.holder(*id).name, package))
+        }
+        Role::Native => compiled,
+        _ => false,
+    };
+    let ours: Vec<HolderId> = survey.ids().filter(is_compilers).collect();
+
+    // With CUDA graphs the compiler holds buffers of its own for models that are still in use.
+    let is_unwanted = |id: &HolderId| ours.contains(id) || survey.holder(*id).role == Role::Hidden;
+    let keeps_a_dead_model =
+        survey.heap.all(MODULE).map(|node| survey.ownership.holders(node)).any(|holders| {
+            holders.iter().any(|id| ours.contains(id)) && holders.iter().all(is_unwanted)
+        });
+    if survey.heap.all(CUDA_GRAPH).next().is_some() && !keeps_a_dead_model {
+        return Ok(());
+    }
+
+    for id in ours {
+        let holder = &mut survey.holders[id as usize];
+        holder.slots.push(Slot::method(dynamo.clone().into_any(), "reset"));
+        if let Some(module) = imported(py, &holder.name) {
+            holder.slots.extend(weak_caches(&module)?);
+        }
+        holder.role = Role::Hidden;
+        holder.name = "torch.compile's caches".into();
+    }
+    Ok(())
+}
+
+/// `reset()` leaves the weak-key caches, whose entries never expire if a value leads to its key.
+fn weak_caches<'py>(module: &Bound<'py, PyModule>) -> PyResult<Vec<Slot<'py>>> {
+    let weak =
+        module.py().import("weakref")?.getattr("WeakKeyDictionary")?.cast_into::<PyType>()?;
+    let globals = module.dict().iter();
+    let caches = globals.filter(|(name, value)| {
+        raw::is_a(value, &weak) && text(name).is_some_and(|name| name.contains("cache"))
+    });
+    Ok(caches.map(|(_, cache)| Slot::method(cache, "clear")).collect())
+}

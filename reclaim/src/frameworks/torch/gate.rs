@@ -1,0 +1,150 @@
+//! The one check that stands before any change to a storage.
+//!
+//! A storage may be changed only if the walk accounts for every reference to it and to its
+//! tensors. Anything left over could be holding the address, and would read freed memory.
+
+use fixedbitset::FixedBitSet;
+use itertools::Itertools;
+use pyo3::prelude::*;
+
+use super::inspect::DATA;
+use super::{TENSOR, Torch};
+use crate::heap::Node;
+use crate::heap::reflect::class_name;
+use crate::notebook::{Role, Target};
+use crate::survey::Survey;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Change {
+    Release,
+    Move,
+}
+
+/// Every tensor on a storage, proven to be all there are. Only the gate makes one.
+pub struct Aliases<'py> {
+    pub storage: Bound<'py, PyAny>,
+    pub tensors: Vec<Bound<'py, PyAny>>,
+    _checked: (),
+}
+
+pub struct Gate<'a, 'py> {
+    survey: &'a Survey<'py>,
+    torch: &'a Torch<'py>,
+    change: Change,
+    /// The caller's stack holds these, in a way that cannot be counted.
+    passed: Vec<Node>,
+    /// What each other thread could touch while the change is under way.
+    threads: Vec<(&'a str, FixedBitSet)>,
+}
+
+impl<'a, 'py> Gate<'a, 'py> {
+    pub fn new(
+        survey: &'a Survey<'py>,
+        torch: &'a Torch<'py>,
+        targets: &[Target<'py>],
+        change: Change,
+    ) -> Self {
+        // A move lets go of the GIL while it copies, so a waiting thread may wake and write.
+        let is_a_risk =
+            |role| matches!(role, Role::Thread { busy } if busy || change == Change::Move);
+        let threads = (survey.holders.iter().filter(|holder| is_a_risk(holder.role)))
+            .map(|thread| {
+                (
+                    thread.name.as_str(),
+                    survey.reach(thread.nodes().chain(thread.mentions.iter().copied())),
+                )
+            })
+            .collect();
+        let passed = targets
+            .iter()
+            .filter(|target| target.passed_itself)
+            .filter_map(|target| survey.heap.node_of(&target.object));
+        Self { survey, torch, change, passed: passed.collect(), threads }
+    }
+
+    /// The storage's tensors, or the reason that it must be left alone.
+    pub fn check(&self, storage: Node) -> PyResult<Result<Aliases<'py>, String>> {
+        let heap = &self.survey.heap;
+        let (tensors, others): (Vec<Node>, Vec<Node>) =
+            (heap.parents(storage).iter().dedup()).filter(|&&parent| parent != storage).partition(
+                |&&parent| heap.is(parent, TENSOR) && heap.linked(parent, &DATA) == Some(storage),
+            );
+        if let Some(reason) =
+            self.storage_obstacle(storage, tensors.len(), others.first().copied())?
+        {
+            return Ok(Err(reason));
+        }
+        for &tensor in &tensors {
+            if let Some(reason) = self.tensor_obstacle(tensor)? {
+                return Ok(Err(reason.into()));
+            }
+        }
+        let tensors = tensors.into_iter().map(|tensor| heap.object(tensor).clone()).collect();
+        Ok(Ok(Aliases { storage: heap.object(storage).clone(), tensors, _checked: () }))
+    }
+
+    fn storage_obstacle(
+        &self,
+        node: Node,
+        tensors: usize,
+        other_parent: Option<Node>,
+    ) -> PyResult<Option<String>> {
+        let (heap, storage) = (&self.survey.heap, self.survey.heap.object(node));
+        let Some(buffer) = heap.buffer(node) else {
+            return Ok(Some("it lies in memory that another array owns".into()));
+        };
+        if let Some(parent) = other_parent {
+            return Ok(Some(match heap.kind(parent) {
+                Some(TENSOR) => "it is part of a sparse tensor".into(),
+                Some(kind) => format!("a {kind} borrows its address"),
+                None => format!("a {} holds the storage itself", class_name(heap.object(parent))),
+            }));
+        }
+        if let Some((thread, _)) =
+            self.threads.iter().find(|(_, reach)| reach.contains(node as usize))
+        {
+            return Ok(Some(format!("{thread} may be using it; stop that thread first")));
+        }
+        let handle = storage.getattr("_cdata")?;
+        // One of the count is the storage's Python object.
+        if self.torch.native.call_method1("_storage_Use_Count", (&handle,))?.extract::<usize>()?
+            > tensors + 1
+        {
+            return Ok(Some("native code holds a view of it".into()));
+        }
+        let is_foreign = buffer.away.is_none()
+            && self.change == Change::Move
+            && match buffer.place.is_gpu() {
+                true => !self
+                    .torch
+                    .native
+                    .call_method1("_has_Standard_Deleter", (handle,))?
+                    .is_truthy()?,
+                false => buffer.borrowed || storage.call_method0("is_shared")?.is_truthy()?,
+            };
+        Ok(is_foreign.then(|| {
+            "it is shared with another library or process, which would not follow the move".into()
+        }))
+    }
+
+    fn tensor_obstacle(&self, node: Node) -> PyResult<Option<&'static str>> {
+        let (heap, torch) = (&self.survey.heap, self.torch);
+        Ok(
+            if torch.flag(heap.object(node), "is_nested")?
+                || torch.flag(heap.object(node), "is_quantized")?
+            {
+                Some("torch cannot rebind a nested or natively quantized tensor")
+            } else if torch.has_unseen_native_owner(heap, node)? {
+                Some(
+                    "native code holds it, such as a DLPack export, TorchScript or a graph that cannot be read",
+                )
+            } else if !self.passed.contains(&node) && torch.has_unseen_python_owner(heap, node)? {
+                Some(
+                    "an object that cannot be inspected holds it, and may have borrowed its address",
+                )
+            } else {
+                None
+            },
+        )
+    }
+}

@@ -1,0 +1,209 @@
+//! The edges that torch keeps in C++: storages, gradients, view bases and the autograd graph.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple, PyType};
+use rustc_hash::FxHashMap;
+
+use super::Torch;
+use crate::heap::reflect::{Getter, type_attribute};
+use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
+use crate::place::Place;
+
+pub const TENSOR: Kind = "torch tensor";
+/// Torch keeps one Python object for each storage, so that object stands for the buffer.
+pub const STORAGE: Kind = "torch storage";
+pub const MODULE: Kind = "torch module";
+pub const OPTIMIZER: Kind = "torch optimizer";
+pub const CUDA_GRAPH: Kind = "torch CUDA graph";
+pub const NODE: Kind = "torch autograd node";
+pub const FUNCTION: Kind = "torch autograd function";
+
+pub static DATA: Link = Link { label: "", native: true };
+pub static GRAD: Link = Link { label: ".grad", native: true };
+pub static GRAPH: Link = Link { label: " -> autograd graph", native: true };
+static BASE: Link = Link { label: "._base", native: true };
+static COMPONENT: Link = Link { label: " -> sparse component", native: true };
+static PYTHON: Link = Link { label: "", native: false };
+
+const SPARSE_COMPONENTS: [&str; 7] =
+    ["_indices", "_values", "crow_indices", "col_indices", "ccol_indices", "row_indices", "values"];
+
+pub struct Tensors<'py> {
+    torch: Torch<'py>,
+    patterns: Vec<(Bound<'py, PyType>, Kind)>,
+    storage: Bound<'py, PyAny>,
+    storage_device: Getter<'py>,
+    function: Bound<'py, PyAny>,
+    counts_native_owner: bool,
+    /// For each type of autograd node, its attributes that hold tensors.
+    saved_names: RefCell<FxHashMap<usize, Rc<[Bound<'py, PyString>]>>>,
+}
+
+impl<'py> Tensors<'py> {
+    pub fn new(py: Python<'py>) -> PyResult<Self> {
+        let torch = Torch::new(py)?;
+        let (storage, function) =
+            (torch.native.getattr("StorageBase")?, torch.native.getattr("_FunctionBase")?);
+        let classes = [
+            (torch.tensor.clone(), TENSOR),
+            (storage.clone(), STORAGE),
+            (function.clone(), FUNCTION),
+            (torch.native.getattr("_functions")?.getattr("AccumulateGrad")?, NODE),
+            (torch.module.getattr("nn")?.getattr("Module")?, MODULE),
+            (torch.module.getattr("optim")?.getattr("Optimizer")?, OPTIMIZER),
+            (torch.module.getattr("cuda")?.getattr("CUDAGraph")?, CUDA_GRAPH),
+        ];
+        Ok(Self {
+            patterns: classes
+                .into_iter()
+                .map(|(class, kind)| Ok((class.cast_into()?, kind)))
+                .collect::<PyResult<_>>()?,
+            storage_device: Getter::new(&storage, "device")?,
+            counts_native_owner: torch.counts_native_owner()?,
+            saved_names: RefCell::default(),
+            storage,
+            function,
+            torch,
+        })
+    }
+
+    fn tensor(&self, tensor: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        let torch = &self.torch;
+        if !self.counts_native_owner {
+            // The collector's list may hand us a tensor whose Python object C++ thinks it owns.
+            torch.call("_fix_weakref", (tensor,))?;
+            raw::instance_dict(tensor)
+                .into_iter()
+                .for_each(|attributes| found.link(attributes.into_any(), &PYTHON));
+        }
+        match torch.call("untyped_storage", (tensor,)) {
+            Ok(storage) => found.link(storage, &DATA),
+            Err(_) => {
+                let parts =
+                    SPARSE_COMPONENTS.iter().filter_map(|name| torch.call(name, (tensor,)).ok());
+                for storage in parts.filter_map(|part| torch.call("untyped_storage", (part,)).ok())
+                {
+                    found.link(storage, &COMPONENT);
+                }
+            }
+        }
+        found.link(torch.get(tensor, "_base")?, &BASE);
+        let node = torch.get(tensor, "grad_fn")?;
+        // Reading `.grad` of any other tensor warns.
+        if node.is_none() || torch.flag(tensor, "retains_grad")? {
+            found.link(torch.get(tensor, "grad")?, &GRAD);
+        }
+        found.link(node, &GRAPH);
+        Ok(())
+    }
+
+    fn storage(&self, storage: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        let py = storage.py();
+        let device = self.storage_device.get(storage)?;
+        let place = match device.getattr(intern!(py, "type"))?.cast::<PyString>()?.to_str()? {
+            "cuda" => Place::Gpu(device.getattr(intern!(py, "index"))?.extract()?),
+            "cpu" => Place::Host,
+            _ => return Ok(()),
+        };
+        let call = |name| self.storage.call_method1(name, (storage,));
+        // A wrapper subclass has a size but no memory.
+        let address: usize = call(intern!(py, "data_ptr"))?.extract()?;
+        if address != 0 {
+            let buffer = Buffer::new(place, address, call(intern!(py, "nbytes"))?.extract()?);
+            found.buffer(Buffer {
+                borrowed: !call(intern!(py, "resizable"))?.is_truthy()?,
+                ..buffer
+            });
+        }
+        Ok(())
+    }
+
+    fn node(&self, node: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        link_next(node.getattr(intern!(node.py(), "next_functions"))?, found)?;
+        for name in self.saved_names(node).iter() {
+            // Some nodes refuse once backward has run, and then hold nothing.
+            if let Ok(saved) = node.getattr(name) {
+                self.link_saved(saved, found);
+            }
+        }
+        Ok(())
+    }
+
+    /// The node of a user's `autograd.Function`, whose class may override anything.
+    fn function(&self, node: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        link_next(Getter::new(&self.function, "next_functions")?.get(node)?, found)?;
+        self.link_saved(Getter::new(&self.function, "_raw_saved_tensors")?.get(node)?, found);
+        Ok(())
+    }
+
+    /// Reads a saved tensor raw, because unpacking it would run hooks and recompute checkpoints.
+    fn link_saved(&self, saved: Bound<'py, PyAny>, found: &mut Findings<'py>) {
+        let py = saved.py();
+        if let Ok(several) = saved.cast::<PyTuple>() {
+            return several.iter().for_each(|saved| self.link_saved(saved, found));
+        }
+        if raw::is_a(&saved, &self.patterns[0].0) {
+            return found.link(saved, &GRAPH);
+        }
+        let hook = saved.getattr(intern!(py, "unpack_hook")).ok().filter(|hook| !hook.is_none());
+        if let Ok(data) = saved.getattr(intern!(py, "data")) {
+            found.link(data, if hook.is_some() { &PYTHON } else { &GRAPH });
+        }
+        hook.into_iter().for_each(|hook| found.link(hook, &PYTHON));
+    }
+
+    fn saved_names(&self, node: &Bound<'py, PyAny>) -> Rc<[Bound<'py, PyString>]> {
+        let mut known = self.saved_names.borrow_mut();
+        let names = known.entry(node.get_type_ptr().addr()).or_insert_with(|| {
+            let attributes = type_attribute(node.get_type().as_any(), "__dict__")
+                .and_then(|dict| dict.try_iter().ok());
+            let names = attributes
+                .into_iter()
+                .flatten()
+                .filter_map(|name| name.ok()?.cast_into::<PyString>().ok());
+            names
+                .filter(|name| {
+                    name.to_str()
+                        .is_ok_and(|name| name == "variable" || name.starts_with("_raw_saved_"))
+                })
+                .collect()
+        });
+        Rc::clone(names)
+    }
+}
+
+fn link_next<'py>(edges: Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+    for edge in edges.cast_into::<PyTuple>()? {
+        found.link(edge.get_item(0)?, &GRAPH);
+    }
+    Ok(())
+}
+
+impl<'py> Inspector<'py> for Tensors<'py> {
+    fn patterns(&self) -> Vec<(Pattern<'py>, Kind)> {
+        let pattern = |(class, kind): (Bound<'py, PyType>, Kind)| match kind {
+            NODE => (Pattern::Sibling(class), kind),
+            _ => (Pattern::Subclass(class), kind),
+        };
+        self.patterns.iter().cloned().map(pattern).collect()
+    }
+
+    fn inspect(
+        &self,
+        kind: Kind,
+        object: &Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()> {
+        match kind {
+            TENSOR => self.tensor(object, found),
+            STORAGE => self.storage(object, found),
+            NODE => self.node(object, found),
+            FUNCTION => self.function(object, found),
+            _ => Ok(()),
+        }
+    }
+}

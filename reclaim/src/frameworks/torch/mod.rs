@@ -1,0 +1,81 @@
+//! PyTorch.
+
+mod advice;
+mod api;
+mod caches;
+mod compiler;
+pub mod gate;
+mod inspect;
+mod knots;
+pub mod models;
+pub mod rebind;
+mod segments;
+
+use pyo3::prelude::*;
+
+use super::{BoxedInspector, Caution, Framework, Notes, Overhead, Registration, Usage};
+use crate::heap::{HolderId, Node};
+use crate::notebook::Slot;
+use crate::place::{Amounts, Place};
+use crate::survey::Survey;
+pub use api::Torch;
+pub use inspect::{STORAGE, TENSOR};
+
+struct PyTorch;
+inventory::submit!(Registration(&PyTorch));
+
+impl Framework for PyTorch {
+    fn module(&self) -> &'static str {
+        "torch"
+    }
+
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+        Ok(Some(Box::new(inspect::Tensors::new(py)?)))
+    }
+
+    fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
+        caches::usage(py)
+    }
+
+    fn trim(&self, py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {
+        caches::trim(py, caution, notes)
+    }
+
+    fn forget(&self, py: Python<'_>) -> PyResult<()> {
+        py.import("torch")?.call_method0("clear_autocast_cache").map(drop)
+    }
+
+    fn adopt_caches(&self, survey: &mut Survey<'_>) -> PyResult<()> {
+        compiler::adopt(survey)
+    }
+
+    fn knots<'py>(&self, survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
+        knots::cuts(survey)
+    }
+
+    fn may_hide_holders(&self, survey: &Survey<'_>) -> PyResult<bool> {
+        Ok(compiler::has_compiled(survey.heap.py())?
+            || knots::knotted(&survey.heap).any(|node| !survey.is_wanted(node)))
+    }
+
+    fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {
+        survey.heap.all(inspect::CUDA_GRAPH).next().is_some()
+    }
+
+    fn overhead(&self, survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
+        segments::overhead(survey)
+    }
+
+    fn forecast(&self, survey: &Survey<'_>, doomed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
+        segments::forecast(survey, doomed)
+    }
+
+    fn advise(
+        &self,
+        survey: &Survey<'_>,
+        holder: HolderId,
+        place: Place,
+    ) -> PyResult<Option<String>> {
+        advice::advise(survey, holder, place)
+    }
+}

@@ -1,0 +1,120 @@
+//! What torch's cache has carved from the driver. A segment goes back only when it is empty.
+
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+
+use super::api::started_cuda;
+use crate::frameworks::{Caution, Overhead, buffers_of};
+use crate::heap::Node;
+use crate::place::{Amounts, MIB, Place};
+use crate::survey::Survey;
+
+/// Torch's defaults for cuBLAS (Hopper and later; earlier; deterministic mode) and cuBLASLt.
+const WORKSPACE_BYTES: [u64; 4] = [32 * MIB, 8 * MIB + 128 * 1024, 128 * 1024, MIB];
+/// An expandable segment is unmapped in pages of at most this size.
+const PAGE_BYTES: u64 = 20 * MIB;
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Segment {
+    pub device: u32,
+    pub address: usize,
+    pub total_size: u64,
+    pub is_expandable: bool,
+    pub blocks: Vec<Block>,
+}
+
+#[derive(FromPyObject)]
+#[pyo3(from_item_all)]
+pub struct Block {
+    pub address: usize,
+    pub size: u64,
+    pub requested_size: u64,
+    state: String,
+}
+
+impl Block {
+    pub fn is_allocated(&self) -> bool {
+        self.state == "active_allocated"
+    }
+}
+
+/// `None` if torch has not started, or is not using its own cache.
+pub fn segments(py: Python<'_>) -> PyResult<Option<Vec<Segment>>> {
+    let Some(cuda) = started_cuda(py)? else { return Ok(None) };
+    if cuda.call_method0("get_allocator_backend")?.extract::<String>()? != "native" {
+        return Ok(None);
+    }
+    cuda.call_method0("memory_snapshot")?.extract().map(Some)
+}
+
+/// The storages that the walk found, by address.
+pub struct Storages(FxHashMap<usize, Node>);
+
+impl Storages {
+    pub fn of(survey: &Survey<'_>) -> Self {
+        Self(buffers_of(survey, "torch").map(|(node, buffer)| (buffer.address, node)).collect())
+    }
+
+    pub fn at(&self, block: &Block) -> Option<Node> {
+        self.0.get(&block.address).copied()
+    }
+
+    /// Torch does not label its workspaces, so they are known by their size.
+    pub fn is_workspace(&self, block: &Block) -> bool {
+        self.at(block).is_none() && WORKSPACE_BYTES.contains(&block.requested_size)
+    }
+}
+
+pub fn overhead(survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
+    let storages = Storages::of(survey);
+    let (mut workspaces, mut padding) = (Amounts::default(), Amounts::default());
+    for segment in segments(survey.heap.py())?.unwrap_or_default() {
+        for block in segment.blocks.iter().filter(|block| block.is_allocated()) {
+            match storages.is_workspace(block) {
+                true => workspaces.add(Place::Gpu(segment.device), block.size),
+                false => padding.add(Place::Gpu(segment.device), block.size - block.requested_size),
+            }
+        }
+    }
+    let named = [("cuBLAS workspaces", workspaces), ("torch's rounding of blocks", padding)];
+    Ok(named
+        .iter()
+        .flat_map(|(name, amounts)| {
+            amounts.iter().map(|(place, bytes)| Overhead { place, name, bytes })
+        })
+        .collect())
+}
+
+pub fn forecast(survey: &Survey<'_>, doomed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
+    let segments = segments(survey.heap.py())?;
+    let dying = buffers_of(survey, "torch")
+        .filter(|&(node, buffer)| doomed(node) && !(buffer.place.is_gpu() && segments.is_some()));
+    let mut returned: Amounts = dying.map(|(_, buffer)| (buffer.place, buffer.bytes)).collect();
+
+    let (storages, caution) = (Storages::of(survey), Caution::of(survey));
+    let workspaces_go = !caution.captured_graph && !caution.busy_thread;
+    let goes = |block: &Block| {
+        !block.is_allocated()
+            || storages.at(block).is_some_and(doomed)
+            || workspaces_go && storages.is_workspace(block)
+    };
+    for segment in segments.unwrap_or_default() {
+        let bytes = if segment.blocks.iter().all(goes) {
+            segment.total_size
+        } else if segment.is_expandable {
+            let gaps = segment.blocks.split(|block| !goes(block));
+            gaps.map(|gap| whole_pages(segment.address, gap)).sum()
+        } else {
+            0
+        };
+        returned.add(Place::Gpu(segment.device), bytes);
+    }
+    Ok(returned)
+}
+
+fn whole_pages(segment_address: usize, gap: &[Block]) -> u64 {
+    let start = gap.first().map_or(0, |block| (block.address - segment_address) as u64);
+    let end = start + gap.iter().map(|block| block.size).sum::<u64>();
+    (end / PAGE_BYTES).saturating_sub(start.div_ceil(PAGE_BYTES)) * PAGE_BYTES
+}

@@ -1,0 +1,164 @@
+//! The CUDA driver. Nothing here starts it or creates a context: starting it would break `fork`,
+//! and a context takes hundreds of MiB.
+#![allow(unsafe_code)]
+
+use std::marker::PhantomData;
+use std::ptr::null_mut;
+
+use cudarc::driver::sys::{self, CUresult};
+use libloading::os::unix::{Library, RTLD_LAZY};
+use pyo3::PyErr;
+
+use crate::error::ReclaimError;
+
+/// Calls the driver. cudarc alone would panic on a missing library or symbol.
+macro_rules! call {
+    ($function:ident($($argument:expr),*)) => {{
+        let name = stringify!($function);
+        $crate::gpu::driver::require(name)
+            .and_then(|()| $crate::gpu::driver::check(name, cudarc::driver::sys::$function($($argument),*)))
+    }};
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("CUDA has not started in this process")]
+    NotStarted,
+    #[error("the NVIDIA driver is too old to have {0}")]
+    MissingSymbol(&'static str),
+    #[error("{0} failed with {1:?}")]
+    Failed(&'static str, CUresult),
+}
+
+impl Error {
+    /// Whether a kernel has faulted, after which every call in the context fails for good.
+    pub fn is_fatal(&self) -> bool {
+        use CUresult::*;
+        matches!(
+            self,
+            Self::Failed(
+                _,
+                CUDA_ERROR_ASSERT
+                    | CUDA_ERROR_ILLEGAL_ADDRESS
+                    | CUDA_ERROR_ILLEGAL_INSTRUCTION
+                    | CUDA_ERROR_MISALIGNED_ADDRESS
+                    | CUDA_ERROR_INVALID_ADDRESS_SPACE
+                    | CUDA_ERROR_INVALID_PC
+                    | CUDA_ERROR_HARDWARE_STACK_ERROR
+                    | CUDA_ERROR_LAUNCH_FAILED
+                    | CUDA_ERROR_LAUNCH_TIMEOUT
+                    | CUDA_ERROR_ECC_UNCORRECTABLE
+            )
+        )
+    }
+}
+
+impl From<Error> for PyErr {
+    fn from(error: Error) -> Self {
+        ReclaimError::new_err(error.to_string())
+    }
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+pub fn require(symbol: &'static str) -> Result<()> {
+    // SAFETY: the library is opened only if it is already loaded, and the symbol is not called.
+    unsafe {
+        Library::open(Some("libcuda.so.1"), RTLD_LAZY | libc::RTLD_NOLOAD)
+            .map_err(|_| Error::NotStarted)?;
+        if !sys::is_culib_present() {
+            return Err(Error::NotStarted);
+        }
+        sys::culib()
+            .get::<*const ()>(symbol.as_bytes())
+            .map(drop)
+            .map_err(|_| Error::MissingSymbol(symbol))
+    }
+}
+
+pub fn check(call: &'static str, code: CUresult) -> Result<()> {
+    match code {
+        CUresult::CUDA_SUCCESS => Ok(()),
+        code => Err(Error::Failed(call, code)),
+    }
+}
+
+pub struct Device {
+    pub index: u32,
+    /// As NVML spells it.
+    pub uuid: String,
+    pub has_context: bool,
+}
+
+/// `None` until something else in this process has started CUDA.
+pub fn devices() -> Option<Vec<Device>> {
+    let mut count = 0;
+    // SAFETY: the only pointer is to a local.
+    unsafe { call!(cuDeviceGetCount(&mut count)) }.ok()?;
+    Some((0..count as u32).filter_map(|index| describe(index).ok()).collect())
+}
+
+/// The devices on which this process has a context.
+pub fn in_use() -> impl Iterator<Item = Device> {
+    devices().into_iter().flatten().filter(|device| device.has_context)
+}
+
+fn describe(index: u32) -> Result<Device> {
+    let mut uuid = sys::CUuuid { bytes: [0; 16] };
+    // SAFETY: the only pointer is to a local.
+    unsafe { call!(cuDeviceGetUuid_v2(&mut uuid, handle(index)?)) }?;
+    let uuid = uuid::Uuid::from_bytes(uuid.bytes.map(|byte| byte as u8));
+    Ok(Device { index, uuid: format!("GPU-{uuid}"), has_context: has_context(index)? })
+}
+
+fn handle(index: u32) -> Result<sys::CUdevice> {
+    let mut device = 0;
+    // SAFETY: the only pointer is to a local.
+    unsafe { call!(cuDeviceGet(&mut device, index as i32)) }?;
+    Ok(device)
+}
+
+fn has_context(index: u32) -> Result<bool> {
+    let (mut flags, mut active) = (0, 0);
+    // SAFETY: the pointers are to locals.
+    unsafe { call!(cuDevicePrimaryCtxGetState(handle(index)?, &mut flags, &mut active)) }?;
+    Ok(active != 0)
+}
+
+/// A device's existing primary context, current on this thread until it is dropped.
+pub struct Context {
+    device: sys::CUdevice,
+    _this_thread: PhantomData<*const ()>,
+}
+
+impl Context {
+    pub fn enter(index: u32) -> Result<Self> {
+        if !has_context(index)? {
+            return Err(Error::NotStarted);
+        }
+        let (device, mut context) = (handle(index)?, null_mut());
+        // SAFETY: the context is pushed only while we hold a reference to it.
+        unsafe {
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+            call!(cuCtxPushCurrent_v2(context))
+                .inspect_err(|_| drop(call!(cuDevicePrimaryCtxRelease_v2(device))))?;
+        }
+        Ok(Self { device, _this_thread: PhantomData })
+    }
+
+    /// Waits for all of this process's work on the device.
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the context is current.
+        unsafe { call!(cuCtxSynchronize()) }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: undoes `enter`, on the same thread.
+        unsafe {
+            call!(cuCtxPopCurrent_v2(&mut null_mut())).ok();
+            call!(cuDevicePrimaryCtxRelease_v2(self.device)).ok();
+        }
+    }
+}

@@ -1,0 +1,44 @@
+//! From an object's address to its node number.
+//!
+//! A table for each page of the heap keeps neighbours together, so a lookup seldom misses the
+//! cache, and it takes an eighth of the pages it covers however small the objects are.
+
+use rustc_hash::FxHashMap;
+
+use super::Node;
+
+/// No two objects that the walk numbers have keys closer than this.
+const GRANULE: usize = 32;
+const PAGE: usize = 16 << 10;
+const SLOTS: usize = PAGE / GRANULE;
+
+#[derive(Default)]
+pub struct AddressIndex {
+    tables: FxHashMap<usize, usize>,
+    /// The node number plus one; zero is an empty slot.
+    slots: Vec<Node>,
+}
+
+impl AddressIndex {
+    pub fn get(&self, key: usize) -> Option<Node> {
+        self.slots[self.tables.get(&(key / PAGE))? + key % PAGE / GRANULE].checked_sub(1)
+    }
+
+    /// The node at `key`, which becomes `next` if there was none.
+    #[inline]
+    pub fn get_or_insert(&mut self, key: usize, next: Node) -> Node {
+        let table = *self.tables.entry(key / PAGE).or_insert_with(|| {
+            self.slots.resize(self.slots.len() + SLOTS, 0);
+            self.slots.len() - SLOTS
+        });
+        let slot = &mut self.slots[table + key % PAGE / GRANULE];
+        if *slot == 0 {
+            *slot = next + 1;
+        }
+        *slot - 1
+    }
+
+    pub fn bytes(&self) -> usize {
+        size_of_val(self.slots.as_slice())
+    }
+}

@@ -1,0 +1,78 @@
+//! How a framework teaches the walk what the collector cannot see.
+
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyType};
+
+use crate::place::Place;
+
+/// What an object is to the inspector that claimed it, such as `"torch tensor"`.
+pub type Kind = &'static str;
+
+/// The objects that an inspector claims. The first pattern that matches a type wins.
+pub enum Pattern<'py> {
+    /// Instances of this type and its subclasses.
+    Subclass(Bound<'py, PyType>),
+    /// Instances of any type with this one's `tp_traverse`: a native family with no common base.
+    Sibling(Bound<'py, PyType>),
+}
+
+/// A sort of edge that `tp_traverse` does not report.
+#[derive(PartialEq)]
+pub struct Link {
+    /// How it reads in a path. `" -> something"` ends the path; the empty label is silent.
+    pub label: &'static str,
+    /// Whether native code counts this reference, and Python's reference count does not.
+    pub native: bool,
+}
+
+/// A range of memory that lives as long as the object that declares it.
+#[derive(Clone, Debug)]
+pub struct Buffer {
+    pub place: Place,
+    /// Zero if unknown; the buffer is then never matched with another.
+    pub address: usize,
+    pub bytes: u64,
+    /// The memory is someone else's, so where two buffers cover it, the other one counts.
+    pub borrowed: bool,
+    /// Why it is not on its device, such as `"parked"`.
+    pub away: Option<&'static str>,
+}
+
+impl Buffer {
+    pub fn new(place: Place, address: usize, bytes: u64) -> Self {
+        Self { place, address, bytes, borrowed: false, away: None }
+    }
+}
+
+#[derive(Default)]
+pub struct Findings<'py> {
+    pub(super) links: Vec<(Bound<'py, PyAny>, &'static Link)>,
+    pub(super) buffer: Option<Buffer>,
+}
+
+impl<'py> Findings<'py> {
+    /// Records that the inspected object keeps `target` alive.
+    pub fn link(&mut self, target: Bound<'py, PyAny>, link: &'static Link) {
+        // An object array may have millions of strings.
+        if !target.is_none() && !target.is_exact_instance_of::<PyString>() {
+            self.links.push((target, link));
+        }
+    }
+
+    pub fn buffer(&mut self, buffer: Buffer) {
+        self.buffer = (buffer.bytes > 0).then_some(buffer);
+    }
+}
+
+pub trait Inspector<'py> {
+    fn patterns(&self) -> Vec<(Pattern<'py>, Kind)>;
+
+    /// Must run no user code: read through the base type's descriptors, never the instance.
+    /// An error keeps what was found before it and does not stop the walk.
+    fn inspect(
+        &self,
+        kind: Kind,
+        object: &Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()>;
+}

@@ -1,0 +1,36 @@
+//! Counts once the memory that several buffers cover, as after DLPack or `from_numpy`.
+
+use std::cmp::Reverse;
+
+use super::{Buffer, Node};
+
+/// Removes each buffer that lies inside another, and returns those as `(inner, outer)` pairs.
+pub fn merge(buffers: &mut Vec<(Node, Buffer)>) -> Vec<(Node, Node)> {
+    let end = |buffer: &Buffer| buffer.address as u64 + buffer.bytes;
+    let mut located: Vec<_> =
+        buffers.iter_mut().filter(|(_, buffer)| buffer.address != 0).collect();
+    // CUDA and the host share one address space, so the place does not matter.
+    located.sort_unstable_by_key(|(_, buffer)| {
+        (buffer.address, Reverse(buffer.bytes), buffer.borrowed)
+    });
+
+    let mut enclosed = Vec::new();
+    let mut covering: Option<(Node, u64)> = None;
+    for (node, buffer) in located {
+        match covering {
+            Some((outer, outer_end)) if end(buffer) <= outer_end => {
+                enclosed.push((*node, outer));
+                buffer.bytes = 0;
+            }
+            _ => {
+                // Of two windows that overlap in part, the second counts only what it adds.
+                let own_end = end(buffer);
+                buffer.bytes =
+                    own_end - covering.map_or(0, |outer| outer.1).max(buffer.address as u64);
+                covering = Some((*node, own_end));
+            }
+        }
+    }
+    buffers.retain(|(_, buffer)| buffer.bytes > 0);
+    enclosed
+}

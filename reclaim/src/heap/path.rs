@@ -1,0 +1,236 @@
+//! Puts a holder's [`Tree`] into a few words: `losses[0..311] -> autograd graph`.
+
+use itertools::Itertools;
+use pyo3::exceptions::PyBaseException;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyFunction, PyInt, PyList, PyString, PyTraceback, PyTuple, PyType};
+use rustc_hash::FxHashSet;
+
+use super::reflect::{ancestry, class_name, function_name, is_frame, locals, text, type_attribute};
+use super::{Heap, Tree, raw};
+
+/// A path follows one child as long as that child has this share of the bytes.
+const DOMINANT_PERCENT: u64 = 75;
+const STEPS_AT_EACH_END: usize = 5;
+const LISTED_BRANCHES: usize = 3;
+const KEY_CHARS: usize = 32;
+
+#[derive(Clone)]
+enum Step {
+    /// An implementation detail: a cell, a `__dict__`, a traceback's next entry.
+    Silent,
+    Attribute(String),
+    /// Shown as it is: `[3]`, `.grad`.
+    Text(String),
+    Local {
+        function: String,
+        name: String,
+    },
+}
+
+/// `start` names the heaviest root, whose position in the tree is `root`.
+pub fn describe(heap: &Heap<'_>, tree: &Tree, root: usize, start: &str) -> String {
+    let spine: Vec<usize> = tree.spine(root).collect();
+    let object = |at: usize| heap.object(tree.nodes()[at]);
+    let link = |pair: &[usize]| {
+        heap.links(tree.nodes()[pair[0]]).find(|link| link.0 == tree.nodes()[pair[1]])
+    };
+    let ending = spine.windows(2).enumerate().find_map(|(depth, pair)| {
+        link(pair)
+            .filter(|(_, link)| link.label.starts_with(" -> "))
+            .map(|(_, link)| (depth, link.label))
+    });
+    let named = &spine[..ending.map_or(spine.len(), |(depth, _)| depth + 1)];
+    let follows = |pair: &[usize]| {
+        is_error_plumbing(object(pair[0]))
+            || tree.bytes(pair[1]) * 100 >= tree.bytes(pair[0]) * DOMINANT_PERCENT
+    };
+    let fork = named.windows(2).position(|pair| !follows(pair));
+    let trunk = &named[..fork.map_or(named.len(), |depth| depth + 1)];
+
+    // A `__dict__` is entered silently, and then its keys read as attributes.
+    let is_namespace = |depth: usize| match depth {
+        0 => heap.is_boundary(tree.nodes()[trunk[0]]),
+        _ => is_namespace_of(object(trunk[depth - 1]), object(trunk[depth])),
+    };
+    let step_to = |depth: usize, child: usize| match link(&[trunk[depth], child]) {
+        Some((_, link)) => Step::Text(link.label.into()),
+        None => step(object(trunk[depth]), object(child), is_namespace(depth)),
+    };
+
+    let last_frame = trunk.iter().rposition(|&at| is_frame(object(at)));
+    let (first, steps) = (last_frame.unwrap_or(0), trunk.len() - 1);
+    let mut path = start.to_owned();
+    for depth in first..steps {
+        if depth < first + STEPS_AT_EACH_END || depth + STEPS_AT_EACH_END >= steps {
+            append(&mut path, step_to(depth, trunk[depth + 1]));
+        } else if depth == first + STEPS_AT_EACH_END {
+            path.push_str(" … ");
+        }
+    }
+    if fork.is_some() {
+        let at = trunk[steps];
+        let branches: Vec<usize> = (tree.children(at).filter(|&child| tree.bytes(child) > 0))
+            .sorted_by_key(|&child| std::cmp::Reverse(tree.bytes(child)))
+            .collect();
+        // The insides of a framework's own object, such as a model's layers, tell the user nothing.
+        let is_unit = (steps.saturating_sub(1)..=steps).any(|depth| {
+            heap.kind(tree.nodes()[trunk[depth]]).is_some()
+                && (depth == steps || is_namespace(steps))
+        });
+        if let Some(range) = index_range(object(at), branches.iter().map(|&child| object(child))) {
+            path.push_str(&range);
+        } else if !is_unit {
+            let listed = branches.iter().take(LISTED_BRANCHES).map(|&child| step_to(steps, child));
+            append(&mut path, merged(listed, branches.len() > LISTED_BRANCHES));
+        }
+    }
+    path + ending.map_or("", |(_, label)| label)
+}
+
+fn append(path: &mut String, step: Step) {
+    match step {
+        Step::Silent => {}
+        Step::Attribute(name) => path.extend([".", &name]),
+        Step::Text(text) => path.push_str(&text),
+        Step::Local { function, name } => path.extend([" -> ", &function, "(): ", &name]),
+    }
+}
+
+/// Several sibling steps as one: `.{model, optimizer}`.
+fn merged(steps: impl Iterator<Item = Step>, there_are_more: bool) -> Step {
+    let (mut function, mut names, mut keys) = (None, Vec::new(), Vec::new());
+    for step in steps {
+        match step {
+            Step::Attribute(name) => names.push(name),
+            Step::Local { function: of, name } => {
+                function = Some(of);
+                names.push(name);
+            }
+            Step::Text(text) => keys.extend(
+                text.strip_prefix('[').and_then(|key| key.strip_suffix(']')).map(str::to_owned),
+            ),
+            Step::Silent => {}
+        }
+    }
+    let list = |items: &[String]| {
+        items.iter().map(String::as_str).chain(there_are_more.then_some("…")).unique().join(", ")
+    };
+    match function {
+        Some(function) => Step::Local { function, name: list(&names) },
+        None if names.len() > 1 => Step::Attribute(format!("{{{}}}", list(&names))),
+        None if keys.iter().any(|key| !key.starts_with('<')) => {
+            Step::Text(format!("[{}]", list(&keys)))
+        }
+        None => Step::Silent,
+    }
+}
+
+fn is_error_plumbing(object: &Bound<'_, PyAny>) -> bool {
+    object.is_instance_of::<PyTraceback>() || object.is_instance_of::<PyBaseException>()
+}
+
+fn is_namespace_of(owner: &Bound<'_, PyAny>, object: &Bound<'_, PyAny>) -> bool {
+    object.is_instance_of::<PyDict>()
+        && (owner.is_instance_of::<PyType>()
+            || raw::instance_dict(owner).is_some_and(|dict| dict.is(object)))
+}
+
+fn items<'py>(
+    sequence: &Bound<'py, PyAny>,
+) -> Option<Box<dyn Iterator<Item = Bound<'py, PyAny>> + 'py>> {
+    match (sequence.cast::<PyList>(), sequence.cast::<PyTuple>()) {
+        (Ok(list), _) => Some(Box::new(list.iter())),
+        (_, Ok(tuple)) => Some(Box::new(tuple.iter())),
+        _ => None,
+    }
+}
+
+fn index_range<'a, 'py: 'a>(
+    sequence: &Bound<'py, PyAny>,
+    wanted: impl Iterator<Item = &'a Bound<'py, PyAny>>,
+) -> Option<String> {
+    let items = items(sequence)?;
+    let wanted: FxHashSet<_> = wanted.map(Bound::as_ptr).collect();
+    let (first, last) =
+        items.positions(|item| wanted.contains(&item.as_ptr())).minmax().into_option()?;
+    Some(format!("[{first}..{last}]"))
+}
+
+fn step<'py>(
+    parent: &Bound<'py, PyAny>,
+    child: &Bound<'py, PyAny>,
+    parent_is_namespace: bool,
+) -> Step {
+    let key_in = |dict: &Bound<'py, PyDict>| {
+        dict.iter().find(|(_, value)| value.is(child)).map(|(key, _)| key)
+    };
+    let found = if is_namespace_of(parent, child) {
+        None
+    } else if let Ok(dict) = parent.cast::<PyDict>() {
+        key_in(dict).map(|key| match text(&key).filter(|_| parent_is_namespace) {
+            Some(name) => Step::Attribute(name),
+            None => Step::Text(format!("[{}]", key_text(&key))),
+        })
+    } else if let Some(mut items) = items(parent) {
+        items.position(|item| item.is(child)).map(|index| Step::Text(format!("[{index}]")))
+    } else if let Some(frame) = frame_of(parent) {
+        local_step(&frame, child)
+    } else if parent.is_instance_of::<PyFunction>() {
+        let holds = |name: &&str| parent.getattr(*name).is_ok_and(|value| value.is(child));
+        ["__closure__", "__defaults__", "__kwdefaults__"]
+            .into_iter()
+            .find(holds)
+            .map(|name| Step::Attribute(name.into()))
+    } else {
+        let name = raw::instance_dict(parent).and_then(|dict| text(&key_in(&dict)?));
+        name.or_else(|| slot_name(parent, child)).map(Step::Attribute)
+    };
+    found.unwrap_or(Step::Silent)
+}
+
+fn frame_of<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyAny>> {
+    let generator = object.py().import("types").ok()?.getattr("GeneratorType").ok()?;
+    let frame = if object.get_type().is(&generator) {
+        object.getattr("gi_frame").ok()?
+    } else {
+        object.clone()
+    };
+    Some(frame).filter(is_frame)
+}
+
+fn local_step<'py>(frame: &Bound<'py, PyAny>, child: &Bound<'py, PyAny>) -> Option<Step> {
+    let (name, _) = locals(frame).ok()?.into_iter().find(|(_, value)| value.is(child))?;
+    Some(Step::Local { function: function_name(frame).ok()?, name })
+}
+
+/// The name of the `__slots__` entry or native member, such as `__self__`, that holds `child`.
+fn slot_name<'py>(parent: &Bound<'py, PyAny>, child: &Bound<'py, PyAny>) -> Option<String> {
+    let member = parent.py().import("types").ok()?.getattr("MemberDescriptorType").ok()?;
+    ancestry(parent).iter().find_map(|class| {
+        let entries = type_attribute(class, "__dict__")?.call_method0("items").ok()?;
+        entries.try_iter().ok()?.find_map(|entry| {
+            let (name, descriptor): (String, Bound<'py, PyAny>) = entry.ok()?.extract().ok()?;
+            let value = descriptor
+                .get_type()
+                .is(&member)
+                .then(|| descriptor.call_method1("__get__", (parent,)))?;
+            value.ok()?.is(child).then_some(name)
+        })
+    })
+}
+
+fn key_text(key: &Bound<'_, PyAny>) -> String {
+    let is_plain = key.is_exact_instance_of::<PyString>() || key.is_exact_instance_of::<PyInt>();
+    match is_plain
+        .then(|| key.repr().ok())
+        .flatten()
+        .map(|repr| repr.to_string_lossy().into_owned())
+    {
+        Some(repr) if repr.chars().count() > KEY_CHARS => {
+            repr.chars().take(KEY_CHARS).chain(['…']).collect()
+        }
+        Some(repr) => repr,
+        None => format!("<{}>", class_name(key)),
+    }
+}

@@ -1,0 +1,312 @@
+//! The calls into CPython that PyO3 has no safe form for. All are in the stable ABI.
+#![allow(unsafe_code)]
+
+use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::{mem, ptr};
+
+use pyo3::exceptions::PyMemoryError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyType};
+use rustc_hash::FxHashMap;
+
+use super::index::AddressIndex;
+use super::{Node, Pattern};
+
+/// How many objects ahead to ask the processor for. The walk is bound by cache misses.
+const LOOKAHEAD: usize = 16;
+const GC_HEADER_BYTES: usize = 16;
+
+type Pointer = *mut ffi::PyObject;
+
+#[derive(Clone, Copy)]
+struct Class {
+    traverse: Option<ffi::traverseproc>,
+    /// Set where only some instances may be traversed, as with `type`.
+    is_gc: Option<ffi::inquiry>,
+    pattern: Option<u16>,
+}
+
+impl Class {
+    /// Where the object is indexed; `None` for a leaf, which can neither hold nor be a buffer.
+    #[inline]
+    fn key(self, object: Pointer) -> Option<usize> {
+        match (self.traverse, self.pattern) {
+            (Some(_), _) => Some(object.addr()),
+            // Offset as if it had a collector's header too, which keeps neighbours a granule apart.
+            (None, Some(_)) => Some(object.addr() + GC_HEADER_BYTES),
+            (None, None) => None,
+        }
+    }
+}
+
+/// The objects seen so far, numbered in order of discovery, with a strong reference to each.
+pub struct Objects<'py> {
+    py: Python<'py>,
+    list: Vec<Bound<'py, PyAny>>,
+    index: AddressIndex,
+    patterns: Vec<Pattern<'py>>,
+    classes: FxHashMap<usize, Class>,
+    /// Keeps the addresses in `classes` from being reused.
+    types: Vec<Bound<'py, PyAny>>,
+    referents: Vec<Pointer>,
+    /// New nodes that match a pattern, with the pattern's position.
+    pub claimed: Vec<(Node, usize)>,
+}
+
+impl<'py> Objects<'py> {
+    pub fn new(py: Python<'py>, patterns: Vec<Pattern<'py>>) -> Self {
+        let (list, index, classes, types, referents, claimed) = Default::default();
+        Self { py, list, index, patterns, classes, types, referents, claimed }
+    }
+
+    pub fn py(&self) -> Python<'py> {
+        self.py
+    }
+
+    pub fn len(&self) -> usize {
+        self.list.len()
+    }
+
+    pub fn index_bytes(&self) -> usize {
+        self.index.bytes()
+    }
+
+    pub fn get(&self, node: Node) -> &Bound<'py, PyAny> {
+        &self.list[node as usize]
+    }
+
+    pub fn find(&self, object: &Bound<'py, PyAny>) -> Option<Node> {
+        let class = self.classes.get(&object.get_type_ptr().addr())?;
+        self.index.get(class.key(object.as_ptr())?)
+    }
+
+    pub fn intern(&mut self, object: &Bound<'py, PyAny>) -> Option<Node> {
+        // SAFETY: a `Bound` keeps its object alive.
+        unsafe { self.intern_pointer(object.as_ptr()) }
+    }
+
+    /// Numbers the referents of `nodes`, and calls `emit(Some(referent))` for each and `emit(None)`
+    /// after each node's last. `emit` is `Send` so that it cannot hold a Python token and run code.
+    pub fn traverse(
+        &mut self,
+        nodes: Range<usize>,
+        room: usize,
+        mut emit: impl FnMut(Option<Node>) + Send,
+    ) -> PyResult<()> {
+        self.gather(nodes, room)?;
+        let referents = mem::take(&mut self.referents);
+        for (at, &referent) in referents.iter().enumerate() {
+            prefetch(referents.get(at + LOOKAHEAD).copied());
+            if referent.is_null() {
+                emit(None);
+            // SAFETY: its referrer is in `list`, and no Python code has run since `gather`.
+            } else if let Some(node) = unsafe { self.intern_pointer(referent) } {
+                emit(Some(node));
+            }
+        }
+        self.referents = referents;
+        Ok(())
+    }
+
+    /// Numbers the objects in `everything`, a list, that have no number yet.
+    ///
+    /// Tuples are left to be reached through their holders: a thread may be paused in the middle
+    /// of building one, and would fail if it woke to find a second reference to it.
+    pub fn intern_rest(&mut self, everything: &Bound<'py, pyo3::types::PyList>) {
+        for at in 0..everything.len() {
+            // SAFETY: `at` is in range, and the list keeps the item alive as no Python code runs.
+            unsafe {
+                let object = ffi::PyList_GetItem(everything.as_ptr(), at as ffi::Py_ssize_t);
+                if self.index.get(object.addr()).is_none() && ffi::PyTuple_CheckExact(object) == 0 {
+                    self.intern_pointer(object);
+                }
+            }
+        }
+    }
+
+    /// Fills `referents` with those of each node, followed by a null.
+    fn gather(&mut self, nodes: Range<usize>, room: usize) -> PyResult<()> {
+        let mut sink = Sink { referents: mem::take(&mut self.referents), room };
+        sink.referents.clear();
+        for node in nodes {
+            prefetch(self.list.get(node + LOOKAHEAD).map(Bound::as_ptr));
+            let object = self.list[node].as_ptr();
+            // SAFETY: `list` keeps the object alive. Its slots are called as the collector calls
+            // them, and `visit` is given the `Sink` it expects.
+            let failed = unsafe {
+                let class = self.class_of(object);
+                let traverse =
+                    class.traverse.filter(|_| class.is_gc.is_none_or(|is_gc| is_gc(object) != 0));
+                traverse
+                    .is_some_and(|traverse| traverse(object, visit, (&raw mut sink).cast()) != 0)
+            };
+            if failed && sink.referents.len() >= room {
+                return Err(PyMemoryError::new_err(()));
+            }
+            sink.referents.push(ptr::null_mut());
+        }
+        self.referents = sink.referents;
+        Ok(())
+    }
+
+    /// # Safety
+    /// `object` must be alive.
+    #[inline]
+    unsafe fn intern_pointer(&mut self, object: Pointer) -> Option<Node> {
+        // SAFETY: the caller vouches for `object`.
+        let class = unsafe { self.class_of(object) };
+        let next = self.list.len() as Node;
+        let node = self.index.get_or_insert(class.key(object)?, next);
+        if node == next {
+            // SAFETY: as above; this takes a reference of our own.
+            self.list.push(unsafe { Bound::from_borrowed_ptr(self.py, object) });
+            self.claimed.extend(class.pattern.map(|pattern| (node, pattern.into())));
+        }
+        Some(node)
+    }
+
+    /// # Safety
+    /// `object` must be alive.
+    #[inline]
+    unsafe fn class_of(&mut self, object: Pointer) -> Class {
+        // SAFETY: a live object has a live type.
+        unsafe {
+            let ty = ffi::Py_TYPE(object);
+            self.classes.get(&ty.addr()).copied().unwrap_or_else(|| self.classify(ty))
+        }
+    }
+
+    /// # Safety
+    /// `ty` must be alive.
+    #[cold]
+    unsafe fn classify(&mut self, ty: *mut ffi::PyTypeObject) -> Class {
+        // SAFETY: these calls only read live types, and run no Python code. Each slot is
+        // converted to the signature that CPython gives it.
+        unsafe {
+            let traverse_of = |ty| ffi::PyType_GetSlot(ty, ffi::Py_tp_traverse);
+            let pattern = self.patterns.iter().position(|pattern| match pattern {
+                Pattern::Subclass(base) => ffi::PyType_IsSubtype(ty, base.as_type_ptr()) != 0,
+                Pattern::Sibling(other) => {
+                    !traverse_of(ty).is_null()
+                        && traverse_of(ty) == traverse_of(other.as_type_ptr())
+                }
+            });
+            let traverse =
+                mem::transmute::<*mut c_void, Option<ffi::traverseproc>>(traverse_of(ty));
+            let class = Class {
+                traverse: traverse.filter(|_| ffi::PyType_IS_GC(ty) != 0),
+                is_gc: mem::transmute::<*mut c_void, Option<ffi::inquiry>>(ffi::PyType_GetSlot(
+                    ty,
+                    ffi::Py_tp_is_gc,
+                )),
+                pattern: pattern.map(|position| position as u16),
+            };
+            self.types.push(Bound::from_borrowed_ptr(self.py, ty.cast()));
+            self.classes.insert(ty.addr(), class);
+            class
+        }
+    }
+
+    pub fn shrink(&mut self) {
+        self.referents = Vec::new();
+    }
+}
+
+impl Drop for Objects<'_> {
+    fn drop(&mut self) {
+        let mut rest = mem::take(&mut self.list).into_iter();
+        while let Some(object) = rest.next() {
+            prefetch(rest.as_slice().get(LOOKAHEAD).map(Bound::as_ptr));
+            drop(object);
+        }
+    }
+}
+
+struct Sink {
+    referents: Vec<Pointer>,
+    room: usize,
+}
+
+unsafe extern "C" fn visit(object: Pointer, sink: *mut c_void) -> c_int {
+    // SAFETY: `gather` passes its `Sink`, which nothing else touches during the traversal.
+    let sink = unsafe { &mut *sink.cast::<Sink>() };
+    if sink.referents.len() >= sink.room {
+        return -1;
+    }
+    if !object.is_null() {
+        sink.referents.push(object);
+    }
+    0
+}
+
+#[inline]
+fn prefetch(object: Option<Pointer>) {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(object) = object {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch is a hint, and cannot fault.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(object.cast()) };
+    }
+}
+
+pub fn reference_count(object: &Bound<'_, PyAny>) -> isize {
+    // SAFETY: a `Bound` keeps its object alive.
+    unsafe { ffi::Py_REFCNT(object.as_ptr()) }
+}
+
+/// `isinstance` by the real type: it asks neither `__class__` nor `__instancecheck__`.
+pub fn is_a(object: &Bound<'_, PyAny>, base: &Bound<'_, PyType>) -> bool {
+    // SAFETY: both are alive.
+    unsafe { ffi::PyType_IsSubtype(object.get_type_ptr(), base.as_type_ptr()) != 0 }
+}
+
+/// An instance's real `__dict__`, whatever its class does to that name.
+pub fn instance_dict<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyDict>> {
+    if object.is_instance_of::<PyType>() {
+        return None;
+    }
+    // SAFETY: the object is alive; the call returns a new reference, or null with an error set.
+    let dict = unsafe {
+        Bound::from_owned_ptr_or_err(
+            object.py(),
+            ffi::PyObject_GenericGetDict(object.as_ptr(), ptr::null_mut()),
+        )
+    };
+    dict.ok()?.cast_into().ok()
+}
+
+/// Moves an object out of the frozen generation, into the youngest.
+pub fn thaw(object: &Bound<'_, PyAny>) {
+    let object = object.as_ptr();
+    // SAFETY: the object is alive and whole, and is tracked again only if it was tracked.
+    unsafe {
+        if ffi::PyObject_GC_IsTracked(object) != 0 {
+            ffi::PyObject_GC_UnTrack(object.cast());
+            ffi::PyObject_GC_Track(object.cast());
+        }
+    }
+}
+
+/// Keeps the collector, and so users' finalizers, from running until it is dropped.
+pub struct CollectorPause<'py> {
+    was_enabled: bool,
+    _attached: Python<'py>,
+}
+
+impl<'py> CollectorPause<'py> {
+    pub fn new(py: Python<'py>) -> Self {
+        // SAFETY: the thread is attached.
+        Self { was_enabled: unsafe { ffi::PyGC_Disable() } != 0, _attached: py }
+    }
+}
+
+impl Drop for CollectorPause<'_> {
+    fn drop(&mut self) {
+        if self.was_enabled {
+            // SAFETY: the thread is still attached.
+            unsafe { ffi::PyGC_Enable() };
+        }
+    }
+}

@@ -1,0 +1,103 @@
+//! Reading objects without running any of their code.
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyString, PyTuple, PyType};
+
+use super::raw;
+
+/// A native type's attribute, read as that type defines it whatever a subclass overrides.
+pub struct Getter<'py>(Bound<'py, PyAny>);
+
+impl<'py> Getter<'py> {
+    pub fn new(ty: &Bound<'py, PyAny>, name: &str) -> PyResult<Self> {
+        Ok(Self(ty.getattr(name)?.getattr(intern!(ty.py(), "__get__"))?))
+    }
+
+    pub fn get(&self, object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        self.0.call1((object,))
+    }
+}
+
+/// A module that is already imported. Nothing is imported here.
+pub fn imported<'py>(py: Python<'py>, name: &str) -> Option<Bound<'py, PyModule>> {
+    all_modules(py).ok()?.get_item(name).ok()??.cast_into().ok()
+}
+
+pub fn all_modules(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
+    Ok(py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?.cast_into()?)
+}
+
+/// An entry of the instance's own `__dict__`.
+pub fn own_attribute<'py>(object: &Bound<'py, PyAny>, name: &str) -> Option<Bound<'py, PyAny>> {
+    raw::instance_dict(object)?.get_item(name).ok()?
+}
+
+/// One of `type`'s own attributes, such as `__mro__`, past any metaclass.
+pub fn type_attribute<'py>(ty: &Bound<'py, PyAny>, name: &str) -> Option<Bound<'py, PyAny>> {
+    let descriptors = ty.py().get_type::<PyType>().getattr(intern!(ty.py(), "__dict__")).ok()?;
+    descriptors.get_item(name).ok()?.call_method1(intern!(ty.py(), "__get__"), (ty,)).ok()
+}
+
+/// The text of a real `str`.
+pub fn text(object: &Bound<'_, PyAny>) -> Option<String> {
+    Some(object.cast::<PyString>().ok()?.to_string_lossy().into_owned())
+}
+
+pub fn type_text(ty: &Bound<'_, PyAny>, name: &str) -> String {
+    type_attribute(ty, name).as_ref().and_then(text).unwrap_or_default()
+}
+
+pub fn class_name(object: &Bound<'_, PyAny>) -> String {
+    type_text(object.get_type().as_any(), "__name__")
+}
+
+pub fn ancestry<'py>(object: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
+    let mro = type_attribute(object.get_type().as_any(), "__mro__")
+        .and_then(|mro| mro.cast_into::<PyTuple>().ok());
+    mro.into_iter().flatten().collect()
+}
+
+/// Whether `module` is `package` or inside it.
+pub fn in_package(module: &str, package: &str) -> bool {
+    module.strip_prefix(package).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
+}
+
+pub fn is_frame(object: &Bound<'_, PyAny>) -> bool {
+    static FRAME: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+    FRAME.import(object.py(), "types", "FrameType").is_ok_and(|frame| object.get_type().is(frame))
+}
+
+pub fn function_name(frame: &Bound<'_, PyAny>) -> PyResult<String> {
+    frame.getattr("f_code")?.getattr("co_name")?.extract()
+}
+
+/// A function frame's local variables. Frames of modules and class bodies have none.
+pub fn locals<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<(String, Bound<'py, PyAny>)>> {
+    const CO_OPTIMIZED: u32 = 1;
+    let code = frame.getattr("f_code")?;
+    if code.getattr("co_flags")?.extract::<u32>()? & CO_OPTIMIZED == 0 {
+        return Ok(Vec::new());
+    }
+    let mapping = frame.getattr("f_locals")?;
+    // Before Python 3.13 that made a snapshot, which would pin each value for the frame's life.
+    // Emptying it is safe unless a debugger or an earlier `locals()` is looking at it.
+    let is_private_snapshot = mapping.is_exact_instance_of::<PyDict>()
+        && raw::reference_count(&mapping) == 2
+        && frame.getattr("f_trace")?.is_none();
+    let mut found: Vec<(String, Bound<'py, PyAny>)> = Vec::new();
+    for names in ["co_varnames", "co_cellvars", "co_freevars"] {
+        for name in code.getattr(names)?.extract::<Vec<String>>()? {
+            if let (Ok(value), false) =
+                (mapping.get_item(&name), found.iter().any(|seen| seen.0 == name))
+            {
+                found.push((name, value));
+            }
+        }
+    }
+    if is_private_snapshot {
+        found.iter().try_for_each(|(name, _)| mapping.del_item(name))?;
+    }
+    Ok(found)
+}

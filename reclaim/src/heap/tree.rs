@@ -1,0 +1,83 @@
+//! The shortest paths from one holder to all it reaches, weighted by the bytes below each node.
+
+use std::ops::Range;
+
+use fixedbitset::FixedBitSet;
+
+use super::{Buffer, Heap, Node, Ownership};
+
+/// Positions are in breadth-first order, so the children of one node lie together.
+pub struct Tree {
+    nodes: Vec<Node>,
+    /// The position of each node's parent, plus one; zero for a root. Ascending.
+    parents: Vec<u32>,
+    bytes: Vec<u64>,
+}
+
+impl Tree {
+    /// Only the buffers that `counts` accepts have weight.
+    pub fn grow(
+        heap: &Heap<'_>,
+        ownership: &Ownership,
+        roots: impl IntoIterator<Item = Node>,
+        counts: impl Fn(Node, &Buffer) -> bool,
+    ) -> Self {
+        let mut seen = FixedBitSet::with_capacity(heap.len());
+        let mut nodes: Vec<Node> = roots
+            .into_iter()
+            .filter(|&root| heap.matters(root) && !seen.put(root as usize))
+            .collect();
+        let mut parents = vec![0; nodes.len()];
+        let mut next = 0;
+        while let Some(&node) = nodes.get(next) {
+            next += 1;
+            let fresh =
+                |&&child: &&Node| ownership.enters(heap, child) && !seen.put(child as usize);
+            nodes.extend(heap.children(node).iter().filter(fresh));
+            parents.resize(nodes.len(), next as u32);
+        }
+
+        let own_bytes = |&node: &Node| {
+            heap.buffer(node).filter(|buffer| counts(node, buffer)).map_or(0, |buffer| buffer.bytes)
+        };
+        let mut bytes: Vec<u64> = nodes.iter().map(own_bytes).collect();
+        for (at, &parent) in parents.iter().enumerate().rev().filter(|entry| *entry.1 > 0) {
+            bytes[parent as usize - 1] += bytes[at];
+        }
+        Self { nodes, parents, bytes }
+    }
+
+    pub fn nodes(&self) -> &[Node] {
+        &self.nodes
+    }
+
+    pub fn bytes(&self, at: usize) -> u64 {
+        self.bytes[at]
+    }
+
+    pub fn total_bytes(&self) -> u64 {
+        self.bytes[self.roots()].iter().sum()
+    }
+
+    pub fn roots(&self) -> Range<usize> {
+        self.with_parent(0)
+    }
+
+    pub fn children(&self, at: usize) -> Range<usize> {
+        self.with_parent(at as u32 + 1)
+    }
+
+    pub fn heaviest(&self, among: Range<usize>) -> Option<usize> {
+        among.rev().max_by_key(|&at| self.bytes[at]).filter(|&at| self.bytes[at] > 0)
+    }
+
+    /// The positions from `at` down to a buffer, by the heaviest child each time.
+    pub fn spine(&self, at: usize) -> impl Iterator<Item = usize> + '_ {
+        std::iter::successors(Some(at), |&at| self.heaviest(self.children(at)))
+    }
+
+    fn with_parent(&self, parent: u32) -> Range<usize> {
+        self.parents.partition_point(|&p| p < parent)
+            ..self.parents.partition_point(|&p| p <= parent)
+    }
+}

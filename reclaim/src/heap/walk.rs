@@ -1,0 +1,182 @@
+//! The breadth-first walk that turns Python's heap into a [`Heap`].
+
+use std::mem;
+
+use bytesize::ByteSize;
+use pyo3::exceptions::PyMemoryError;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use super::graph::Adjacency;
+use super::raw::Objects;
+use super::{Buffer, Findings, Heap, Inspector, Kind, Link, Node, overlap};
+use crate::error::{ReclaimError, survivable};
+
+/// Nodes traversed together, so that their referents can be fetched ahead of need.
+const BATCH: usize = 512;
+/// What the walk and the analyses after it take, beside the address index.
+const BYTES_PER_NODE: usize = 40;
+const BYTES_PER_EDGE: usize = 8;
+
+pub struct Walk<'py> {
+    objects: Objects<'py>,
+    inspectors: Vec<Box<dyn Inspector<'py> + 'py>>,
+    /// For each pattern: its inspector's position, and its kind.
+    claims: Vec<(usize, Kind)>,
+    budget_bytes: usize,
+    boundaries: Node,
+    forward: Adjacency,
+    buffers: Vec<(Node, Buffer)>,
+    kinds: Vec<(Node, Kind)>,
+    links: Vec<(Node, Node, &'static Link)>,
+    stack_references: Vec<Node>,
+    /// How many of `links` and `buffers` have their edge in `forward`.
+    placed: (usize, usize),
+}
+
+impl<'py> Walk<'py> {
+    /// `boundaries` are traversed but never entered: a path through one belongs to no one.
+    pub fn new(
+        py: Python<'py>,
+        inspectors: Vec<Box<dyn Inspector<'py> + 'py>>,
+        boundaries: &[Bound<'py, PyAny>],
+        budget_bytes: u64,
+    ) -> Self {
+        let (patterns, claims) = (inspectors.iter().enumerate())
+            .flat_map(|(at, inspector)| {
+                inspector.patterns().into_iter().map(move |(pattern, kind)| (pattern, (at, kind)))
+            })
+            .unzip();
+        let mut objects = Objects::new(py, patterns);
+        for boundary in boundaries {
+            objects.intern(boundary);
+        }
+        Self {
+            boundaries: objects.len() as Node,
+            objects,
+            inspectors,
+            claims,
+            // Node and edge numbers are 32 bits wide.
+            budget_bytes: (budget_bytes as usize).min(u32::MAX as usize * BYTES_PER_EDGE / 2),
+            forward: Adjacency::new(),
+            buffers: Vec::new(),
+            kinds: Vec::new(),
+            links: Vec::new(),
+            stack_references: Vec::new(),
+            placed: (0, 0),
+        }
+    }
+
+    /// Makes sure that `object` is walked. `None` means that it cannot hold anything.
+    pub fn add(&mut self, object: &Bound<'py, PyAny>) -> Option<Node> {
+        self.objects.intern(object)
+    }
+
+    pub fn is_boundary(&self, node: Node) -> bool {
+        node < self.boundaries
+    }
+
+    /// Like `add`, for a reference that a running frame holds and no traversal reports.
+    pub fn add_from_stack(&mut self, object: &Bound<'py, PyAny>) -> Option<Node> {
+        self.add(object).inspect(|&node| self.stack_references.push(node))
+    }
+
+    /// Walks from all that was added, then from what else the collector tracks: garbage, and
+    /// objects that only native code holds.
+    pub fn finish(mut self) -> PyResult<Heap<'py>> {
+        let py = self.objects.py();
+        let everything = py.import("gc")?.getattr("get_objects")?;
+        self.drain()?;
+        self.objects.intern_rest(&everything.call0()?.cast_into::<PyList>()?);
+        self.drain()?;
+        self.objects.shrink();
+
+        for (inner, outer) in overlap::merge(&mut self.buffers) {
+            self.forward.replace_last_edge(inner, outer);
+        }
+        let backward = self.forward.reversed();
+        self.stack_references.sort_unstable();
+        Ok(Heap {
+            reaches_buffer: backward.reachable(self.buffers.iter().map(|entry| entry.0), |_| true),
+            objects: self.objects,
+            boundaries: self.boundaries,
+            forward: self.forward,
+            backward,
+            buffers: self.buffers,
+            kinds: self.kinds,
+            links: self.links,
+            stack_references: self.stack_references,
+        })
+    }
+
+    fn drain(&mut self) -> PyResult<()> {
+        while self.forward.rows() < self.objects.len() {
+            let end = self.objects.len().min(self.forward.rows() + BATCH);
+            self.inspect_claimed()?;
+            self.objects.py().check_signals()?;
+            self.traverse_up_to(end)?;
+        }
+        Ok(())
+    }
+
+    fn inspect_claimed(&mut self) -> PyResult<()> {
+        let py = self.objects.py();
+        let mut found = Findings::default();
+        for (node, pattern) in mem::take(&mut self.objects.claimed) {
+            let (inspector, kind) = self.claims[pattern];
+            py.check_signals()?;
+            // What an object refuses to tell shows up later as unexplained memory.
+            let _ = survivable(
+                py,
+                self.inspectors[inspector].inspect(kind, self.objects.get(node), &mut found),
+            )?;
+            self.kinds.push((node, kind));
+            self.buffers.extend(found.buffer.take().map(|buffer| (node, buffer)));
+            for (target, link) in found.links.drain(..) {
+                let target =
+                    self.objects.intern(&target).filter(|&target| target >= self.boundaries);
+                self.links.extend(target.map(|target| (node, target, link)));
+            }
+        }
+        Ok(())
+    }
+
+    fn traverse_up_to(&mut self, end: usize) -> PyResult<()> {
+        let used = self.objects.len() * BYTES_PER_NODE
+            + self.forward.edges() * BYTES_PER_EDGE
+            + self.objects.index_bytes();
+        // Each referent of the batch may turn out to be a new node.
+        let room = self.budget_bytes.saturating_sub(used) / (BYTES_PER_NODE / 2);
+        let Self { forward, links, buffers, placed, boundaries, .. } = self;
+        let outcome = self.objects.traverse(forward.rows()..end, room, |referent| match referent {
+            Some(node) if node >= *boundaries => forward.push(node),
+            Some(_) => {}
+            None => {
+                let node = forward.rows() as Node;
+                while let Some(link) = links.get(placed.0).filter(|link| link.0 == node) {
+                    forward.push(link.1);
+                    placed.0 += 1;
+                }
+                // A buffer's last edge is a loop, to be pointed at any buffer that encloses it.
+                if buffers.get(placed.1).is_some_and(|buffer| buffer.0 == node) {
+                    forward.push(node);
+                    placed.1 += 1;
+                }
+                forward.end_row();
+            }
+        });
+        outcome.map_err(|error| match error.is_instance_of::<PyMemoryError>(self.objects.py()) {
+            true => self.over_budget(),
+            false => error,
+        })
+    }
+
+    fn over_budget(&self) -> PyErr {
+        ReclaimError::new_err(format!(
+            "stopped after {} objects, and changed nothing: looking at them all needs more than {}, \
+             which is half of the free RAM. Delete a large list or dict, then try again",
+            self.objects.len(),
+            ByteSize(self.budget_bytes as u64),
+        ))
+    }
+}

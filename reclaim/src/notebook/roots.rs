@@ -1,0 +1,103 @@
+//! Gathers every place that a path can start.
+
+use pyo3::prelude::*;
+use pyo3::types::PyString;
+
+use super::{Notebook, Slot, library, shell_state, threads};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Variable,
+    /// A reference that the user did not ask for, and that `free_all()` may drop.
+    Hidden,
+    /// The running frames of the thread that called us.
+    Caller,
+    /// Another thread. It is busy unless it is waiting in the standard library or the shell.
+    Thread {
+        busy: bool,
+    },
+    /// A module's globals.
+    Library,
+    /// What was registered with the shell: callbacks, magics, formatters.
+    Shell,
+    Native,
+    Garbage,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Variable => "variable",
+            Self::Hidden => "hidden",
+            Self::Caller | Self::Thread { .. } => "thread",
+            Self::Library => "library",
+            Self::Shell => "shell",
+            Self::Native => "native",
+            Self::Garbage => "garbage",
+        }
+    }
+}
+
+/// `T` is an object before the walk, and a node after it.
+pub struct Entry<T> {
+    pub object: T,
+    /// How a path from here begins, if not with the root's name.
+    pub label: Option<String>,
+}
+
+pub struct Root<'py, T = Bound<'py, PyAny>> {
+    pub role: Role,
+    pub name: String,
+    pub entries: Vec<Entry<T>>,
+    /// The variables that a thread's code names: it may use them, but does not hold them.
+    pub mentions: Vec<T>,
+    /// Clearing all of these drops the root.
+    pub slots: Vec<Slot<'py>>,
+}
+
+impl<T> Root<'_, T> {
+    pub fn new(role: Role, name: impl Into<String>) -> Self {
+        Self {
+            role,
+            name: name.into(),
+            entries: Vec::new(),
+            mentions: Vec::new(),
+            slots: Vec::new(),
+        }
+    }
+
+    pub fn add(&mut self, object: T, label: Option<String>) {
+        self.entries.push(Entry { object, label });
+    }
+}
+
+#[derive(Default)]
+pub struct Roots<'py> {
+    pub roots: Vec<Root<'py>>,
+    /// Namespaces and the shell's own objects. Nearly everything leads to them, so a path that
+    /// went through one would make every variable hold every tensor.
+    pub boundaries: Vec<Bound<'py, PyAny>>,
+}
+
+impl<'py> Roots<'py> {
+    pub fn gather(notebook: &Notebook<'py>) -> PyResult<Self> {
+        let py = notebook.names.py();
+        let mut this = Self::default();
+        this.boundaries.push(notebook.names.clone().into_any());
+        for (name, value) in notebook.variables() {
+            let mut root = Root::new(Role::Variable, &name);
+            root.slots.push(Slot::item(
+                &notebook.names,
+                PyString::new(py, &name).into_any(),
+                &value,
+                None,
+            ));
+            root.add(value, None);
+            this.roots.push(root);
+        }
+        shell_state::gather(notebook, &mut this)?;
+        threads::gather(notebook, &mut this)?;
+        library::gather(notebook, &mut this)?;
+        Ok(this)
+    }
+}

@@ -1,0 +1,122 @@
+//! Who holds what.
+
+use itertools::Itertools;
+
+use super::Item;
+use super::page::{Page, Row, size};
+use crate::place::{MIB, Place};
+
+const NAMED_SHARERS: usize = 3;
+
+data! {
+    /// Bytes that a holder has in common with another.
+    pub struct Share {
+        pub name: String,
+        pub bytes: u64,
+    }
+
+    /// One variable, thread, library or hidden reference, in one place.
+    pub struct Holder {
+        pub name: String,
+        pub kind: &'static str,
+        pub device: Place,
+        pub bytes: u64,
+        pub alone_bytes: u64,
+        pub shared_bytes: u64,
+        pub shared_with: Vec<Share>,
+        pub path: String,
+        pub state: Option<&'static str>,
+        pub advice: Option<String>,
+    }
+
+    /// What the walk found in one place, against the frameworks' own count.
+    pub struct Total {
+        pub device: Place,
+        pub held_bytes: u64,
+        pub overhead: Vec<Item>,
+        pub explained_bytes: u64,
+        pub allocated_bytes: Option<u64>,
+        pub unexplained_bytes: u64,
+    }
+
+    /// The result of `holders()`.
+    pub struct Holders {
+        pub target: Option<String>,
+        pub holders: Vec<Holder>,
+        pub totals: Vec<Total>,
+        pub notes: Vec<String>,
+        pub next: Option<String>,
+    }
+}
+parts!(Share, Holder, Total);
+result!(Holders);
+
+impl Holder {
+    pub(super) fn row(&self, usual_place: Option<Place>) -> Row {
+        let sharing = (self.shared_bytes > 0 && !self.shared_with.is_empty()).then(|| {
+            let more = (self.shared_with.len() > NAMED_SHARERS).then_some("…");
+            let names = self
+                .shared_with
+                .iter()
+                .take(NAMED_SHARERS)
+                .map(|share| share.name.as_str())
+                .chain(more)
+                .join(", ");
+            match self.alone_bytes {
+                0 => format!("all shared with {names}"),
+                alone => format!("{} alone, the rest shared with {names}", size(alone)),
+            }
+        });
+        let place = (Some(self.device) != usual_place).then(|| self.device.to_string());
+        Row::new(self.bytes, &self.path)
+            .detail(place)
+            .detail(self.state)
+            .detail(sharing)
+            .detail(self.advice.as_ref())
+    }
+}
+
+impl Holders {
+    fn page(&self) -> Page {
+        let mut page = Page::default();
+        if self.totals.is_empty() {
+            page.heading(match &self.target {
+                Some(target) => format!("{target} holds no tensors or arrays"),
+                None => "Nothing holds any tensors or arrays".into(),
+            });
+        }
+        for total in &self.totals {
+            let (place, held) = (total.device, size(total.held_bytes));
+            page.heading(match (&self.target, total.allocated_bytes) {
+                (Some(target), _) => format!("{place}: who holds the {held} of {target}"),
+                (None, Some(allocated)) => format!(
+                    "{place}: {held} in tensors and arrays, of {} allocated",
+                    size(allocated)
+                ),
+                (None, None) => format!("{place}: {held} in tensors and arrays"),
+            });
+            page.rows(
+                self.holders
+                    .iter()
+                    .filter(|holder| holder.device == place)
+                    .map(|holder| holder.row(Some(place))),
+            );
+            let unexplained = Item::new(
+                "unexplained: allocated, but no path leads to it",
+                place,
+                total.unexplained_bytes,
+            );
+            page.rows(
+                total
+                    .overhead
+                    .iter()
+                    .chain([&unexplained])
+                    .filter(|item| item.bytes >= MIB)
+                    .map(|item| item.row(Some(place))),
+            );
+        }
+        page.notes(&self.notes);
+        page.command(self.next.as_deref());
+        page
+    }
+}

@@ -1,0 +1,55 @@
+//! The few lines under an out-of-memory traceback.
+
+use std::cmp::Reverse;
+
+use super::page::Page;
+use super::{Holder, Item};
+use crate::place::MIB;
+
+const LISTED: usize = 3;
+
+data! {
+    /// Who holds memory just after an out-of-memory error.
+    pub struct OomNote {
+        pub reclaimable: Vec<Item>,
+        pub held: Vec<Holder>,
+        pub next: String,
+    }
+}
+result!(OomNote);
+
+impl OomNote {
+    pub fn new(
+        mut reclaimable: Vec<Item>,
+        mut held: Vec<Holder>,
+        release_command: Option<String>,
+    ) -> Self {
+        let on_gpu = reclaimable.iter().any(|item| item.device.is_gpu())
+            || held.iter().any(|holder| holder.device.is_gpu());
+        reclaimable.retain(|item| item.bytes >= MIB && item.device.is_gpu() == on_gpu);
+        reclaimable.sort_by_key(|item| Reverse(item.bytes));
+        held.retain(|holder| holder.bytes >= MIB && holder.device.is_gpu() == on_gpu);
+        let next = release_command
+            .filter(|_| reclaimable.is_empty())
+            .unwrap_or_else(|| "%vram free".into());
+        Self { reclaimable, held, next }
+    }
+
+    fn page(&self) -> Page {
+        let mut page = Page::default();
+        if !self.reclaimable.is_empty() {
+            page.heading("Out of memory. %vram free would give back");
+            page.rows(self.reclaimable.iter().take(LISTED).map(|item| item.row(None)));
+        }
+        if !self.held.is_empty() {
+            page.heading(if self.reclaimable.is_empty() {
+                "Out of memory. The largest holders"
+            } else {
+                "The largest other holders"
+            });
+            page.rows(self.held.iter().take(LISTED).map(|holder| holder.row(None)));
+        }
+        page.command(Some(&self.next));
+        page
+    }
+}

@@ -1,0 +1,32 @@
+//! A page as plain text.
+
+use itertools::Itertools;
+
+use super::page::{Block, Page, Row, size};
+
+pub fn render(page: &Page) -> String {
+    let lines = page.blocks.iter().flat_map(|block| match block {
+        Block::Heading(text) => vec![text.clone()],
+        Block::Rows(rows) | Block::Parts(rows) => rows.iter().map(line).collect(),
+        Block::Note(text) => vec![format!("Note: {text}")],
+        Block::Command(text) => vec![format!("Next: {text}")],
+    });
+    lines.map(|line| visible(&line)).join("\n")
+}
+
+fn line(row: &Row) -> String {
+    let details = if row.details.is_empty() {
+        String::new()
+    } else {
+        format!("   ({})", row.details.join("; "))
+    };
+    format!("{:>11}  {}{details}", row.bytes.map(size).unwrap_or_default(), row.label)
+}
+
+/// Spells out control characters, so that a name from the user's data cannot steer the terminal.
+pub fn visible(text: &str) -> String {
+    let is_quoting = |c: char| matches!(c, '\'' | '"' | '\\');
+    text.chars()
+        .map(|c| if is_quoting(c) { c.to_string() } else { c.escape_debug().to_string() })
+        .collect()
+}

@@ -1,0 +1,106 @@
+//! Decides whom to blame for what the plain roots do not settle.
+
+use fixedbitset::FixedBitSet;
+use pyo3::prelude::*;
+use pyo3::types::{PyFunction, PyType};
+use rustc_hash::FxHashMap;
+
+use super::Holder;
+use crate::frameworks::python::MEMOISED;
+use crate::heap::reflect::{own_attribute, text, type_text};
+use crate::heap::{Heap, HolderId, Node, Ownership};
+use crate::notebook::{Role, Slot, is_installed};
+
+pub fn attribute<'py>(heap: &Heap<'py>, holders: &mut Vec<Holder<'py>>) -> Ownership {
+    for holder in holders.iter_mut() {
+        holder.entries.retain(|entry| heap.matters(entry.object));
+    }
+    holders.retain(|holder| {
+        !holder.entries.is_empty() || !matches!(holder.role, Role::Library | Role::Shell)
+    });
+
+    let mut private = FixedBitSet::with_capacity(heap.len());
+    let caches = library_caches(heap, holders);
+    private.extend(caches.iter().flat_map(Holder::nodes).map(|node| node as usize));
+    for module in holders.iter_mut().filter(|holder| holder.role == Role::Library) {
+        private.extend(definitions(heap, module).into_iter().map(|node| node as usize));
+    }
+    for holder in holders.iter_mut().filter(|holder| holder.role != Role::Library) {
+        holder.entries.retain(|entry| !private.contains(entry.object as usize));
+    }
+    holders.extend(caches);
+
+    let entries =
+        holders.iter().zip(0..).flat_map(|(holder, id)| holder.nodes().map(move |node| (node, id)));
+    let mut ownership = Ownership::new(heap, entries, private);
+
+    // What no root reaches is held by native code if its count says so, and is garbage otherwise.
+    let unowned = |ownership: &Ownership, node: Node| {
+        ownership.holders(node).is_empty() && !heap.is_boundary(node)
+    };
+    let mut native = Holder::new(Role::Native, "native code");
+    for node in heap
+        .nodes_that_matter()
+        .filter(|&node| unowned(&ownership, node) && heap.unseen_references(node) > 0)
+    {
+        native.add(node, None);
+    }
+    ownership.claim_rest(heap, native.nodes(), holders.len() as HolderId);
+    holders.push(native);
+
+    let garbage: Vec<Node> =
+        heap.nodes_that_matter().filter(|&node| unowned(&ownership, node)).collect();
+    ownership.claim_rest(heap, garbage.into_iter(), holders.len() as HolderId);
+    holders.push(Holder::new(Role::Garbage, "garbage in reference cycles"));
+    ownership
+}
+
+/// The classes and functions that a module defines. What they hold is the module's, and not
+/// that of every variable which is an instance. They become entries of the module.
+fn definitions(heap: &Heap<'_>, module: &mut Holder<'_>) -> Vec<Node> {
+    let globals = module.nodes().filter(|&node| heap.is_boundary(node));
+    let members: Vec<Node> = globals
+        .flat_map(|node| heap.children(node))
+        .copied()
+        .filter(|&node| heap.matters(node))
+        .collect();
+    let mut found = Vec::new();
+    for node in members {
+        let object = heap.object(node);
+        let attribute = |name: &str| match object.is_instance_of::<PyType>() {
+            true => Some(type_text(object, name)),
+            false => text(&object.cast::<PyFunction>().ok()?.getattr(name).ok()?),
+        };
+        if attribute("__module__").as_ref() == Some(&module.name) {
+            module.add(node, attribute("__name__").map(|name| format!("{}.{name}", module.name)));
+            found.push(node);
+        }
+    }
+    found
+}
+
+/// The `lru_cache`s that installed libraries put on their own functions. These refill themselves.
+fn library_caches<'py>(heap: &Heap<'py>, holders: &[Holder<'py>]) -> Vec<Holder<'py>> {
+    let mut reach_by_module: FxHashMap<String, Option<FixedBitSet>> = FxHashMap::default();
+    let caches = heap.all(MEMOISED).filter(|&node| heap.matters(node)).filter_map(|node| {
+        let function = heap.object(node);
+        let module = text(&own_attribute(function, "__module__")?)?;
+        // A user who memoises a library's function gets the same `__module__`, but the library
+        // cannot reach that cache.
+        let reach = reach_by_module.entry(module.clone()).or_insert_with(|| {
+            let owner = holders
+                .iter()
+                .find(|holder| holder.role == Role::Library && holder.name == module)?;
+            is_installed(heap.py(), &module).then(|| heap.reach(owner.nodes(), |_| true))
+        });
+        reach.as_ref().filter(|reach| reach.contains(node as usize))?;
+        let name =
+            own_attribute(function, "__qualname__").as_ref().and_then(text).unwrap_or_default();
+        let package = module.split('.').next()?;
+        let mut cache = Holder::new(Role::Hidden, format!("{package}'s cache of {name}"));
+        cache.add(node, None);
+        cache.slots.push(Slot::method(function.clone(), "cache_clear"));
+        Some(cache)
+    });
+    caches.collect()
+}

@@ -1,0 +1,144 @@
+//! One look at the whole process: the heap, its roots, and which roots reach which buffer.
+
+mod attribution;
+mod rows;
+
+use fixedbitset::FixedBitSet;
+use pyo3::prelude::*;
+
+use crate::frameworks::{self, Notes};
+use crate::heap::{Buffer, Heap, HolderId, Node, Ownership, Tree, Walk};
+use crate::machine;
+use crate::notebook::{Entry, Notebook, Role, Root, Roots, Target};
+pub use rows::Listing;
+
+pub type Holder<'py> = Root<'py, Node>;
+
+/// It keeps every object alive, so drop it before collecting.
+pub struct Survey<'py> {
+    pub notebook: Notebook<'py>,
+    pub heap: Heap<'py>,
+    /// Indexed by [`HolderId`]: variables first, then hidden references, then the rest.
+    pub holders: Vec<Holder<'py>>,
+    pub ownership: Ownership,
+}
+
+impl<'py> Survey<'py> {
+    pub fn take(
+        notebook: &Notebook<'py>,
+        targets: &[Target<'py>],
+        notes: &mut Notes,
+    ) -> PyResult<Self> {
+        Self::walk(notebook, targets, notes, |_| {})
+    }
+
+    /// For a hook that runs as a cell ends, when the kernel's own frames still hold its result.
+    pub fn after_cell(notebook: &Notebook<'py>, notes: &mut Notes) -> PyResult<Self> {
+        Self::walk(notebook, &[], notes, |roots| {
+            roots.roots.retain(|root| root.role != Role::Caller)
+        })
+    }
+
+    fn walk(
+        notebook: &Notebook<'py>,
+        targets: &[Target<'py>],
+        notes: &mut Notes,
+        adjust: fn(&mut Roots<'py>),
+    ) -> PyResult<Self> {
+        let py = notebook.names.py();
+        let inspectors =
+            frameworks::ask(py, notes, "inspect its objects", |framework| framework.inspector(py))?;
+        let paused = crate::heap::raw::CollectorPause::new(py);
+        let mut roots = Roots::gather(notebook)?;
+        adjust(&mut roots);
+        let Roots { roots, boundaries } = roots;
+        let budget_bytes = machine::ram()?.available_bytes / 2;
+        let mut walk =
+            Walk::new(py, inspectors.into_iter().flatten().collect(), &boundaries, budget_bytes);
+        let mut holders: Vec<_> = roots.into_iter().map(|root| enrol(root, &mut walk)).collect();
+        for target in targets {
+            walk.add_from_stack(&target.object);
+        }
+        let heap = walk.finish()?;
+        drop(paused);
+
+        let ownership = attribution::attribute(&heap, &mut holders);
+        let mut survey = Self { notebook: notebook.clone(), heap, holders, ownership };
+        frameworks::ask(py, notes, "name its caches", |framework| {
+            framework.adopt_caches(&mut survey)
+        })?;
+        Ok(survey)
+    }
+
+    pub fn holder(&self, id: HolderId) -> &Holder<'py> {
+        &self.holders[id as usize]
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = HolderId> + use<> {
+        0..self.holders.len() as HolderId
+    }
+
+    pub fn holders_of(&self, node: Node) -> impl Iterator<Item = &Holder<'py>> {
+        self.ownership.holders(node).iter().map(|&id| self.holder(id))
+    }
+
+    /// Whether something holds `node` that neither `free_all()` nor the collector would drop.
+    pub fn is_wanted(&self, node: Node) -> bool {
+        self.holders_of(node).any(|holder| !matches!(holder.role, Role::Hidden | Role::Garbage))
+    }
+
+    pub fn variables<'a>(
+        &'a self,
+        is_wanted: impl Fn(&str) -> bool + 'a,
+    ) -> impl Iterator<Item = HolderId> + 'a {
+        self.ids().filter(move |&id| {
+            self.holder(id).role == Role::Variable && is_wanted(&self.holder(id).name)
+        })
+    }
+
+    pub fn reach(&self, from: impl IntoIterator<Item = Node>) -> FixedBitSet {
+        self.heap.reach(from.into_iter().filter(|&node| !self.heap.is_boundary(node)), |node| {
+            self.ownership.enters(&self.heap, node)
+        })
+    }
+
+    pub fn reach_of(&self, targets: &[Target<'py>]) -> FixedBitSet {
+        self.reach(targets.iter().filter_map(|target| self.heap.node_of(&target.object)))
+    }
+
+    pub fn tree(&self, id: HolderId, counts: impl Fn(Node, &Buffer) -> bool) -> Tree {
+        Tree::grow(&self.heap, &self.ownership, self.holder(id).nodes(), counts)
+    }
+
+    /// Whether another thread may be in the middle of a framework call.
+    pub fn has_busy_thread(&self) -> bool {
+        self.holders.iter().any(|holder| holder.role == Role::Thread { busy: true })
+    }
+}
+
+impl Holder<'_> {
+    pub fn nodes(&self) -> impl Iterator<Item = Node> + '_ {
+        self.entries.iter().map(|entry| entry.object)
+    }
+}
+
+fn enrol<'py>(root: Root<'py>, walk: &mut Walk<'py>) -> Holder<'py> {
+    let Root { role, name, entries, mentions, slots } = root;
+    let entries = entries.into_iter().filter_map(|Entry { object, label }| {
+        let node = match role {
+            Role::Caller | Role::Thread { .. } => walk.add_from_stack(&object),
+            _ => walk.add(&object),
+        }?;
+        // Only a module starts at a boundary, its own globals; `import numpy` holds no array.
+        let is_own_globals = role == Role::Library && label.is_none();
+        (is_own_globals || !walk.is_boundary(node)).then_some(Entry { object: node, label })
+    });
+    let entries = entries.collect();
+    Root {
+        role,
+        name,
+        entries,
+        mentions: mentions.iter().filter_map(|object| walk.add(object)).collect(),
+        slots,
+    }
+}
