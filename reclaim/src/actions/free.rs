@@ -8,13 +8,14 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use super::collect::Collection;
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use super::run::Run;
 use crate::error::guarded;
 use crate::frameworks;
 use crate::notebook::{Notebook, Target};
 use crate::report::Report;
-use crate::survey::Survey;
+use crate::survey::Holder;
 
 /// Hidden references can hide a compiler's cache, which can hide a cycle of gradients.
 const MOST_WALKS: usize = 3;
@@ -71,7 +72,9 @@ pub fn sweep(run: &mut Run<'_>, leaving: &dyn Fn(&str) -> bool, only_theirs: boo
         let plan = Plan::new(
             &survey,
             &variables,
-            |node| !only_theirs || is_theirs(node) || is_in_a_cache(&survey, node),
+            |node| {
+                !only_theirs || is_theirs(node) || survey.holders_of(node).all(Holder::is_a_cache)
+            },
             WORTH_DROPPING_BYTES,
         );
         run.record(&survey, &plan, "garbage")?;
@@ -83,20 +86,19 @@ pub fn sweep(run: &mut Run<'_>, leaving: &dyn Fn(&str) -> bool, only_theirs: boo
             frameworks::ask(py, &mut run.notes, "look for native holders", |framework| {
                 framework.may_hide_holders(&survey)
             })?;
-        let mut slots = plan.into_slots(survey);
-        let is_settled = slots.is_empty() || !may_hide.contains(&true) || run.report.dry_run;
-        slots.extend(cuts.into_iter().flatten());
-        run.clear(slots)?;
+        if run.report.dry_run {
+            break;
+        }
+        let cuts = cuts.into_iter().flatten().collect_vec();
+        let is_settled = !plan.drops_a_reference(&survey) || !may_hide.contains(&true);
+        let collection = match cuts.is_empty() && !plan.empties_a_cache(&survey) {
+            true => Collection::narrowed(py, &plan.suspects(&survey))?,
+            false => Collection::full(py)?,
+        };
+        run.clear(plan.into_slots(survey).into_iter().chain(cuts), collection)?;
         if is_settled {
             break;
         }
     }
     Ok(())
-}
-
-/// Whether only caches hold the buffer, which the user cannot look at as they can an output.
-fn is_in_a_cache(survey: &Survey<'_>, node: crate::heap::Node) -> bool {
-    survey.holders_of(node).all(|holder| {
-        holder.slots.iter().all(|slot| matches!(slot, crate::notebook::Slot::Call(_)))
-    })
 }

@@ -133,6 +133,26 @@ impl Plan {
         Ok((rows, next))
     }
 
+    pub fn drops_a_reference(&self, survey: &Survey<'_>) -> bool {
+        self.dropping.ones().any(|id| !survey.holders[id].slots.is_empty())
+    }
+
+    /// Whether any of the dropping is a call into a library, which may let go of anything.
+    pub fn empties_a_cache(&self, survey: &Survey<'_>) -> bool {
+        self.dropping.ones().any(|id| survey.holders[id].is_a_cache())
+    }
+
+    /// Every object that may be garbage once the references are dropped.
+    pub fn suspects<'a, 'py>(&self, survey: &'a Survey<'py>) -> Vec<&'a Bound<'py, PyAny>> {
+        let staying =
+            survey.ids().filter(|&id| !self.drops(id) && survey.holder(id).role != Role::Native);
+        survey.heap.beyond(
+            staying
+                .flat_map(|id| survey.holder(id).nodes())
+                .chain(survey.libraries.iter().copied()),
+        )
+    }
+
     /// Ends the survey, which must not outlive the references it would keep alive.
     pub fn into_slots<'py>(self, survey: Survey<'py>) -> Vec<Slot<'py>> {
         let dropped = survey.holders.into_iter().zip(0..).filter(|&(_, id)| self.drops(id));

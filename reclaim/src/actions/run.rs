@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use pyo3::prelude::*;
 
-use super::collect::collect;
+use super::collect::Collection;
 use super::meter::Reading;
 use super::plan::Plan;
 use crate::error::survivable;
@@ -80,17 +80,18 @@ impl<'py> Run<'py> {
     }
 
     /// Drops the references and collects.
-    pub fn clear(&mut self, slots: Vec<Slot<'py>>) -> PyResult<()> {
-        if self.report.dry_run {
-            return Ok(());
-        }
+    pub fn clear(
+        &mut self,
+        slots: impl IntoIterator<Item = Slot<'py>>,
+        collection: Collection<'py>,
+    ) -> PyResult<()> {
         let py = self.notebook.names.py();
         for slot in slots {
             if let Err(error) = survivable(py, slot.clear())? {
                 self.notes.add(format!("a reference could not be dropped: {error}"));
             }
         }
-        collect(py)
+        collection.run()
     }
 
     pub fn trim(&mut self) -> PyResult<()> {

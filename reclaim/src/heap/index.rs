@@ -24,18 +24,36 @@ impl AddressIndex {
         self.slots[self.tables.get(&(key / PAGE))? + key % PAGE / GRANULE].checked_sub(1)
     }
 
-    /// The node at `key`, which becomes `next` if there was none.
+    /// Where `key` is filed. The position stays valid as the index grows.
     #[inline]
-    pub fn get_or_insert(&mut self, key: usize, next: Node) -> Node {
-        let table = *self.tables.entry(key / PAGE).or_insert_with(|| {
-            self.slots.resize(self.slots.len() + SLOTS, 0);
-            self.slots.len() - SLOTS
-        });
-        let slot = &mut self.slots[table + key % PAGE / GRANULE];
+    pub fn position(&mut self, key: usize) -> usize {
+        let table = match self.tables.get(&(key / PAGE)) {
+            Some(&table) => table,
+            None => self.add_table(key / PAGE),
+        };
+        table + key % PAGE / GRANULE
+    }
+
+    pub fn slot(&self, position: usize) -> *const Node {
+        &self.slots[position]
+    }
+
+    /// The node at `position`, which becomes `next` if there was none.
+    #[inline]
+    pub fn get_or_insert(&mut self, position: usize, next: Node) -> Node {
+        let slot = &mut self.slots[position];
         if *slot == 0 {
             *slot = next + 1;
         }
         *slot - 1
+    }
+
+    #[cold]
+    fn add_table(&mut self, page: usize) -> usize {
+        let table = self.slots.len();
+        self.slots.resize(table + SLOTS, 0);
+        self.tables.insert(page, table);
+        table
     }
 
     pub fn bytes(&self) -> usize {

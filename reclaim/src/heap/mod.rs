@@ -84,6 +84,12 @@ impl<'py> Heap<'py> {
         self.forward.reachable(from.into_iter(), |node| self.matters(node) && enters(node))
     }
 
+    /// The objects that `from` does not reach, whether or not they matter.
+    pub fn beyond(&self, from: impl Iterator<Item = Node>) -> Vec<&Bound<'py, PyAny>> {
+        let reached = self.forward.reachable(from, |_| true);
+        reached.zeroes().map(|node| self.object(node as Node)).collect()
+    }
+
     /// Every buffer, once: one that lies inside another is an ordinary node that leads to it.
     pub fn buffers(&self) -> impl Iterator<Item = (Node, &Buffer)> {
         self.buffers.iter().map(|(node, buffer)| (*node, buffer))

@@ -7,7 +7,7 @@ use pyo3::types::{PyDict, PyFunction, PyInt, PyList, PyString, PyTraceback, PyTu
 use rustc_hash::FxHashSet;
 
 use super::reflect::{ancestry, class_name, function_name, is_frame, locals, text, type_attribute};
-use super::{Heap, Tree, raw};
+use super::{Heap, Kind, Tree, raw};
 
 /// A path follows one child as long as that child has this share of the bytes.
 const DOMINANT_PERCENT: u64 = 75;
@@ -28,8 +28,8 @@ enum Step {
     },
 }
 
-/// `start` names the heaviest root, whose position in the tree is `root`.
-pub fn describe(heap: &Heap<'_>, tree: &Tree, root: usize, start: &str) -> String {
+/// `start` names the root at position `root`. Objects of an `opaque` kind are not taken apart.
+pub fn describe(heap: &Heap<'_>, tree: &Tree, root: usize, start: &str, opaque: &[Kind]) -> String {
     let spine: Vec<usize> = tree.spine(root).collect();
     let object = |at: usize| heap.object(tree.nodes()[at]);
     let link = |pair: &[usize]| {
@@ -45,7 +45,12 @@ pub fn describe(heap: &Heap<'_>, tree: &Tree, root: usize, start: &str) -> Strin
         is_error_plumbing(object(pair[0]))
             || tree.bytes(pair[1]) * 100 >= tree.bytes(pair[0]) * DOMINANT_PERCENT
     };
+    let is_opaque =
+        |at: usize| heap.kind(tree.nodes()[at]).is_some_and(|kind| opaque.contains(&kind));
     let fork = named.windows(2).position(|pair| !follows(pair));
+    // The way to most of a model is the model; only a way to one odd thing inside it is news.
+    let whole = fork.and_then(|fork| named[..=fork].iter().position(|&at| is_opaque(at)));
+    let fork = whole.or(fork);
     let trunk = &named[..fork.map_or(named.len(), |depth| depth + 1)];
 
     // A `__dict__` is entered silently, and then its keys read as attributes.
@@ -68,24 +73,19 @@ pub fn describe(heap: &Heap<'_>, tree: &Tree, root: usize, start: &str) -> Strin
             path.push_str(" … ");
         }
     }
-    if fork.is_some() {
+    if fork.is_some() && whole.is_none() {
         let at = trunk[steps];
         let branches: Vec<usize> = (tree.children(at).filter(|&child| tree.bytes(child) > 0))
             .sorted_by_key(|&child| std::cmp::Reverse(tree.bytes(child)))
             .collect();
-        // The insides of a framework's own object, such as a model's layers, tell the user nothing.
-        let is_unit = (steps.saturating_sub(1)..=steps).any(|depth| {
-            heap.kind(tree.nodes()[trunk[depth]]).is_some()
-                && (depth == steps || is_namespace(steps))
-        });
         if let Some(range) = index_range(object(at), branches.iter().map(|&child| object(child))) {
             path.push_str(&range);
-        } else if !is_unit {
+        } else {
             let listed = branches.iter().take(LISTED_BRANCHES).map(|&child| step_to(steps, child));
             append(&mut path, merged(listed, branches.len() > LISTED_BRANCHES));
         }
     }
-    path + ending.map_or("", |(_, label)| label)
+    path + ending.filter(|_| whole.is_none()).map_or("", |(_, label)| label)
 }
 
 fn append(path: &mut String, step: Step) {

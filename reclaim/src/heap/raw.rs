@@ -15,7 +15,8 @@ use super::index::AddressIndex;
 use super::{Node, Pattern};
 
 /// How many objects ahead to ask the processor for. The walk is bound by cache misses.
-const LOOKAHEAD: usize = 16;
+const LOOKAHEAD: usize = 32;
+const STRIDE: usize = 256;
 const GC_HEADER_BYTES: usize = 16;
 
 type Pointer = *mut ffi::PyObject;
@@ -39,6 +40,12 @@ impl Class {
             (None, None) => None,
         }
     }
+}
+
+struct Located {
+    object: Pointer,
+    position: usize,
+    pattern: Option<u16>,
 }
 
 /// The objects seen so far, numbered in order of discovery, with a strong reference to each.
@@ -97,13 +104,20 @@ impl<'py> Objects<'py> {
     ) -> PyResult<()> {
         self.gather(nodes, room)?;
         let referents = mem::take(&mut self.referents);
-        for (at, &referent) in referents.iter().enumerate() {
-            prefetch(referents.get(at + LOOKAHEAD).copied());
-            if referent.is_null() {
-                emit(None);
-            // SAFETY: its referrer is in `list`, and no Python code has run since `gather`.
-            } else if let Some(node) = unsafe { self.intern_pointer(referent) } {
-                emit(Some(node));
+        let mut located = Vec::with_capacity(STRIDE);
+        // Two passes, so that the index is fetched while objects are read, and neither waits.
+        for (stride, first) in referents.chunks(STRIDE).zip((0..).step_by(STRIDE)) {
+            for (&referent, at) in stride.iter().zip(first..) {
+                prefetch(referents.get(at + LOOKAHEAD).copied());
+                match referent.is_null() {
+                    true => located.push(None),
+                    // SAFETY: its referrer is in `list`, and no Python code has run since `gather`.
+                    false => located.extend(unsafe { self.locate(referent) }.map(Some)),
+                }
+            }
+            for found in located.drain(..) {
+                // SAFETY: as above.
+                emit(found.map(|found| unsafe { self.number(found) }));
             }
         }
         self.referents = referents;
@@ -153,18 +167,34 @@ impl<'py> Objects<'py> {
 
     /// # Safety
     /// `object` must be alive.
-    #[inline]
     unsafe fn intern_pointer(&mut self, object: Pointer) -> Option<Node> {
         // SAFETY: the caller vouches for `object`.
+        unsafe { self.locate(object).map(|found| self.number(found)) }
+    }
+
+    /// # Safety
+    /// `object` must be alive.
+    #[inline(always)]
+    unsafe fn locate(&mut self, object: Pointer) -> Option<Located> {
+        // SAFETY: the caller vouches for `object`.
         let class = unsafe { self.class_of(object) };
+        let position = self.index.position(class.key(object)?);
+        prefetch(Some(self.index.slot(position).cast_mut().cast()));
+        Some(Located { object, position, pattern: class.pattern })
+    }
+
+    /// # Safety
+    /// The object must still be alive.
+    #[inline(always)]
+    unsafe fn number(&mut self, Located { object, position, pattern }: Located) -> Node {
         let next = self.list.len() as Node;
-        let node = self.index.get_or_insert(class.key(object)?, next);
+        let node = self.index.get_or_insert(position, next);
         if node == next {
-            // SAFETY: as above; this takes a reference of our own.
+            // SAFETY: the caller vouches for `object`; this takes a reference of our own.
             self.list.push(unsafe { Bound::from_borrowed_ptr(self.py, object) });
-            self.claimed.extend(class.pattern.map(|pattern| (node, pattern.into())));
+            self.claimed.extend(pattern.map(|pattern| (node, pattern.into())));
         }
-        Some(node)
+        node
     }
 
     /// # Safety
@@ -216,9 +246,10 @@ impl<'py> Objects<'py> {
 
 impl Drop for Objects<'_> {
     fn drop(&mut self) {
-        let mut rest = mem::take(&mut self.list).into_iter();
-        while let Some(object) = rest.next() {
-            prefetch(rest.as_slice().get(LOOKAHEAD).map(Bound::as_ptr));
+        // Last found, first dropped: an object that an interrupted walk had yet to inspect may
+        // belong to C++, and must be let go before its owner is.
+        while let Some(object) = self.list.pop() {
+            prefetch(self.list.get(self.list.len().wrapping_sub(LOOKAHEAD)).map(Bound::as_ptr));
             drop(object);
         }
     }

@@ -12,11 +12,8 @@ use crate::heap::{Heap, HolderId, Node, Ownership};
 use crate::notebook::{Role, Slot, is_installed};
 
 pub fn attribute<'py>(heap: &Heap<'py>, holders: &mut Vec<Holder<'py>>) -> Ownership {
-    for holder in holders.iter_mut() {
-        holder.entries.retain(|entry| heap.matters(entry.object));
-    }
     holders.retain(|holder| {
-        !holder.entries.is_empty() || !matches!(holder.role, Role::Library | Role::Shell)
+        holder.role != Role::Library || holder.nodes().any(|node| heap.matters(node))
     });
 
     let mut private = FixedBitSet::with_capacity(heap.len());

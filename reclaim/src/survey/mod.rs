@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use crate::frameworks::{self, Notes};
 use crate::heap::{Buffer, Heap, HolderId, Node, Ownership, Tree, Walk};
 use crate::machine;
-use crate::notebook::{Entry, Notebook, Role, Root, Roots, Target};
+use crate::notebook::{Entry, Notebook, Role, Root, Roots, Slot, Target};
 pub use rows::Listing;
 
 pub type Holder<'py> = Root<'py, Node>;
@@ -21,6 +21,8 @@ pub struct Survey<'py> {
     /// Indexed by [`HolderId`]: variables first, then hidden references, then the rest.
     pub holders: Vec<Holder<'py>>,
     pub ownership: Ownership,
+    /// Where the imported modules start, those that hold no buffer included.
+    pub libraries: Vec<Node>,
 }
 
 impl<'py> Survey<'py> {
@@ -62,8 +64,13 @@ impl<'py> Survey<'py> {
         let heap = walk.finish()?;
         drop(paused);
 
+        let libraries = holders
+            .iter()
+            .filter(|holder| holder.role == Role::Library)
+            .flat_map(Holder::nodes)
+            .collect();
         let ownership = attribution::attribute(&heap, &mut holders);
-        let mut survey = Self { notebook: notebook.clone(), heap, holders, ownership };
+        let mut survey = Self { notebook: notebook.clone(), heap, holders, ownership, libraries };
         frameworks::ask(py, notes, "name its caches", |framework| {
             framework.adopt_caches(&mut survey)
         })?;
@@ -117,6 +124,11 @@ impl<'py> Survey<'py> {
 }
 
 impl Holder<'_> {
+    /// A library's cache, which the user cannot look into as they can an output.
+    pub fn is_a_cache(&self) -> bool {
+        self.slots.iter().any(|slot| matches!(slot, Slot::Call(_)))
+    }
+
     pub fn nodes(&self) -> impl Iterator<Item = Node> + '_ {
         self.entries.iter().map(|entry| entry.object)
     }

@@ -7,6 +7,7 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::Survey;
+use crate::frameworks::torch::{MODULE, TENSOR};
 use crate::frameworks::{self, Notes};
 use crate::heap::{HolderId, Node, SetId, describe};
 use crate::notebook::Role;
@@ -156,6 +157,7 @@ impl Survey<'_> {
             tree,
             root,
             entry.and_then(|entry| entry.label.as_ref()).unwrap_or(&holder.name),
+            &[MODULE, TENSOR],
         )
     }
 }

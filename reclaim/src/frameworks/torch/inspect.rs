@@ -103,6 +103,15 @@ impl<'py> Tensors<'py> {
 
     fn storage(&self, storage: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let py = storage.py();
+        if !self.counts_native_owner {
+            // While a weak reference lasts, a dead storage's object stays in the collector's list,
+            // and nearly any call on it would free the storage a second time.
+            let handle = Getter::new(&self.storage, "_cdata")?.get(storage)?;
+            if !self.torch.native.call_method1("_storage_Use_Count", (handle,))?.is_truthy()? {
+                return Ok(());
+            }
+            self.storage.call_method1("_fix_weakref", (storage,))?;
+        }
         let device = self.storage_device.get(storage)?;
         let place = match device.getattr(intern!(py, "type"))?.cast::<PyString>()?.to_str()? {
             "cuda" => Place::Gpu(device.getattr(intern!(py, "index"))?.extract()?),

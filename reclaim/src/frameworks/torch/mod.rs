@@ -19,7 +19,7 @@ use crate::notebook::Slot;
 use crate::place::{Amounts, Place};
 use crate::survey::Survey;
 pub use api::Torch;
-pub use inspect::{STORAGE, TENSOR};
+pub use inspect::{MODULE, STORAGE, TENSOR};
 
 struct PyTorch;
 inventory::submit!(Registration(&PyTorch));
