@@ -7,7 +7,8 @@ from IPython.display import display
 
 import reclaim
 from reclaim import _core
-from vramreclaim._magics import VramMagics
+from vramreclaim._completion import complete
+from vramreclaim._magics import VramMagics, expand_question
 
 
 def explain_oom(result: ExecutionResult | None) -> None:
@@ -22,6 +23,7 @@ def explain_oom(result: ExecutionResult | None) -> None:
 
 
 HOOKS = [("post_run_cell", explain_oom)]
+COMPLETED = ["%vram", "%%vram"]
 
 
 def load(shell: Any) -> None:
@@ -29,6 +31,9 @@ def load(shell: Any) -> None:
     shell.register_magics(VramMagics(shell))
     for event, hook in HOOKS:
         shell.events.register(event, hook)
+    for magic in COMPLETED:
+        shell.set_hook("complete_command", complete, str_key=magic)
+    shell.input_transformers_cleanup.append(expand_question)
     if "reclaim" not in shell.user_ns:
         shell.push({"reclaim": reclaim}, interactive=False)
 
@@ -37,6 +42,10 @@ def unload(shell: Any) -> None:
     for event, hook in HOOKS:
         if hook in shell.events.callbacks[event]:
             shell.events.unregister(event, hook)
+    for magic in COMPLETED:
+        shell.strdispatchers["complete_command"].strs.pop(magic, None)
+    if expand_question in shell.input_transformers_cleanup:
+        shell.input_transformers_cleanup.remove(expand_question)
     for table in shell.magics_manager.magics.values():
         table.pop("vram", None)
     magics = shell.magics_manager.registry.pop(VramMagics.__name__, None)

@@ -1,0 +1,78 @@
+"""The subcommands of ``%vram``, in the order that the help lists them."""
+
+from IPython.core.getipython import get_ipython
+
+import reclaim
+from vramreclaim import _syntax
+from vramreclaim._cells import run_in_place
+from vramreclaim._syntax import VARIABLE, Argument, subcommand
+
+NAMES = Argument("names", nargs="+", metavar=VARIABLE, help="variables")
+OPTIONAL_NAMES = Argument("names", nargs="*", metavar=VARIABLE, help="variables")
+DRY_RUN = Argument("-n", "--dry-run", action="store_true", help="only predict; change nothing")
+
+
+@subcommand()
+def status() -> object:
+    """Show where each GPU's memory is.
+
+    Tensors, cache, native code, other processes and free memory add up to the GPU's total.
+    """
+    return reclaim.status()
+
+
+@subcommand(DRY_RUN, aliases=["free_all"])
+def free(dry_run: bool) -> object:
+    """Give back all that no variable needs.
+
+    Drops the last traceback, large old outputs and caches, and lists each one. Your variables
+    stay. %debug cannot open a traceback that was dropped.
+    """
+    return reclaim.free_all(dry_run)
+
+
+@subcommand(OPTIONAL_NAMES, aliases=["holders"])
+def who(names: list[str]) -> object:
+    """Show who holds memory, and by which path.
+
+    %vram who          every holder, the largest first
+    %vram who model    who else holds the memory of model
+    """
+    return reclaim.holders(" ".join(names) or None)
+
+
+@subcommand(NAMES, DRY_RUN)
+def release(names: list[str], dry_run: bool) -> object:
+    """Delete variables and free their memory, whoever else holds it.
+
+    A released tensor raises an error wherever it is still used.
+
+      %vram release model optimizer
+    """
+    return reclaim.release(*names, dry_run=dry_run)
+
+
+@subcommand(
+    Argument(
+        "-k", "--keep", nargs="+", action="extend", metavar=VARIABLE, help="variables to keep"
+    ),
+    takes_cell=True,
+)
+def scope(keep: list[str] | None, cell: str) -> object:
+    """Run the cell, then delete the variables that it created.
+
+    If the cell raises, everything is kept.
+
+      %%vram scope --keep score
+      model = build()
+      score = evaluate(model)
+    """
+    with reclaim.scope(keep) as block:
+        run_in_place(get_ipython(), cell)  # type: ignore[no-untyped-call]
+    return block.report
+
+
+@subcommand(Argument("topic", nargs="?", metavar="SUBCOMMAND"))
+def help_(topic: str | None) -> None:
+    """Explain a subcommand, or list them all."""
+    print(_syntax.require(topic).parser().format_help().strip() if topic else _syntax.overview())
