@@ -7,17 +7,8 @@ use std::ffi::{CStr, c_char, c_void};
 const DEPTH: usize = 96;
 
 /// The operators, without their overloads, that make a tensor to hold data and compute nothing.
-const STORING_OPERATORS: [&str; 9] = [
-    "to",
-    "_to_copy",
-    "empty",
-    "new_empty",
-    "zeros",
-    "ones",
-    "full",
-    "rand",
-    "randn",
-];
+const STORING_OPERATORS: [&str; 9] =
+    ["to", "_to_copy", "empty", "new_empty", "zeros", "ones", "full", "rand", "randn"];
 
 struct Frame {
     library: String,
@@ -36,10 +27,7 @@ fn describe(address: *mut c_void) -> Frame {
         libc::dladdr(address, &mut found);
         found
     };
-    Frame {
-        library: text(found.dli_fname),
-        symbol: text(found.dli_sname),
-    }
+    Frame { library: text(found.dli_fname), symbol: text(found.dli_sname) }
 }
 
 /// Innermost first.
@@ -55,12 +43,10 @@ fn frames() -> impl DoubleEndedIterator<Item = Frame> {
 pub fn torch_is_the_caller() -> bool {
     let own = describe(describe as *mut c_void).library;
     let mut callers = frames().skip_while(|frame| frame.library != own);
-    callers
-        .find(|frame| frame.library != own)
-        .is_some_and(|caller| {
-            let file = caller.library.rsplit('/').next().unwrap_or_default();
-            file.starts_with("libtorch") || file.starts_with("libc10")
-        })
+    callers.find(|frame| frame.library != own).is_some_and(|caller| {
+        let file = caller.library.rsplit('/').next().unwrap_or_default();
+        file.starts_with("libtorch") || file.starts_with("libc10")
+    })
 }
 
 /// Whether the memory is for data that is being created or moved to the device, such as weights
@@ -68,9 +54,7 @@ pub fn torch_is_the_caller() -> bool {
 ///
 /// The outermost operator decides, since every operator makes its result with `empty`.
 pub fn torch_is_storing() -> bool {
-    let verdict = frames()
-        .rev()
-        .find_map(|frame| operator_name(&frame.symbol).map(stores));
+    let verdict = frames().rev().find_map(|frame| operator_name(&frame.symbol).map(stores));
     verdict.unwrap_or(false)
 }
 
@@ -82,9 +66,7 @@ fn operator_name(symbol: &str) -> Option<&str> {
 }
 
 fn stores(operator: &str) -> bool {
-    let mut overloads = STORING_OPERATORS
-        .iter()
-        .filter_map(|name| operator.strip_prefix(name));
+    let mut overloads = STORING_OPERATORS.iter().filter_map(|name| operator.strip_prefix(name));
     overloads.any(|overload| overload.is_empty() || overload.starts_with('_'))
 }
 
@@ -95,19 +77,10 @@ mod tests {
     #[test]
     fn operators_are_told_apart_by_their_symbols() {
         let verdict = |symbol| operator_name(symbol).map(stores);
-        assert_eq!(
-            verdict("_ZN2at4_ops15to_dtype_layout4callERKNS_6TensorE"),
-            Some(true)
-        );
-        assert_eq!(
-            verdict("_ZN2at4_ops10zeros_like4callERKNS_6TensorE"),
-            Some(true)
-        );
+        assert_eq!(verdict("_ZN2at4_ops15to_dtype_layout4callERKNS_6TensorE"), Some(true));
+        assert_eq!(verdict("_ZN2at4_ops10zeros_like4callERKNS_6TensorE"), Some(true));
         assert_eq!(verdict("_ZN2at4_ops4topk4callERKNS_6TensorE"), Some(false));
-        assert_eq!(
-            verdict("_ZN2at4_ops6linear4callERKNS_6TensorE"),
-            Some(false)
-        );
+        assert_eq!(verdict("_ZN2at4_ops6linear4callERKNS_6TensorE"), Some(false));
         assert_eq!(verdict("_PyEval_EvalFrameDefault"), None);
     }
 }

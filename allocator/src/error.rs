@@ -36,10 +36,7 @@ pub enum Error {
 impl Error {
     /// Whether freeing other memory could help.
     pub fn is_exhaustion(&self) -> bool {
-        matches!(
-            self,
-            Self::DeviceFull | Self::OverLimit | Self::HostFull { .. }
-        )
+        matches!(self, Self::DeviceFull | Self::OverLimit | Self::HostFull { .. })
     }
 
     /// The nearest `cudaError_t`. The runtime numbers its errors as the driver does.

@@ -17,10 +17,7 @@ pub fn room(locked_bytes: usize) -> usize {
     // A cgroup's own "free" counts the page cache as taken, and its RSS leaves locked pages out.
     let cgroup = limits.map_or(u64::MAX, |limits| {
         let taken = limits.rss + locked_bytes as u64;
-        spare(
-            limits.total_memory,
-            limits.total_memory.saturating_sub(taken),
-        )
+        spare(limits.total_memory, limits.total_memory.saturating_sub(taken))
     });
     machine.min(cgroup) as usize
 }

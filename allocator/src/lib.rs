@@ -4,12 +4,7 @@
 //! - [`plugin`] puts our [`cache`] on top, and a cargo feature exports it as `custom_malloc` and
 //!   `custom_free`.
 
-#[cfg(any(
-    feature = "async",
-    feature = "cpu",
-    feature = "managed",
-    feature = "spill"
-))]
+#[cfg(any(feature = "async", feature = "cpu", feature = "managed", feature = "spill"))]
 mod abi;
 mod backing;
 pub mod cache;
@@ -23,16 +18,13 @@ pub mod segments;
 
 mod variant;
 
-pub use driver::{adopt_current_device, capture_is_tolerated};
+pub use driver::adopt_current_device;
 pub use error::{Error, Result, contain_panics};
 pub use fork::require_parent;
 pub use variant::Variant;
 
 #[cfg(any(
-    all(
-        feature = "async",
-        any(feature = "cpu", feature = "managed", feature = "spill")
-    ),
+    all(feature = "async", any(feature = "cpu", feature = "managed", feature = "spill")),
     all(feature = "cpu", any(feature = "managed", feature = "spill")),
     all(feature = "managed", feature = "spill"),
 ))]

@@ -28,12 +28,7 @@ impl Source for Device {
     type Fence = Event;
 
     fn obtain(&mut self, bytes: usize, is_last_try: bool) -> Result<usize> {
-        let request = Request {
-            device: self.index,
-            bytes,
-            is_last_try,
-            ..Request::default()
-        };
+        let request = Request { device: self.index, bytes, is_last_try, ..Request::default() };
         segments::allocate(self.variant, request)
     }
 
@@ -72,9 +67,7 @@ impl Source for Device {
     }
 
     fn is_alive(&self, graph: GraphId) -> bool {
-        self.graphs
-            .get(&graph)
-            .is_some_and(|graph| graph.strong_count() > 0)
+        self.graphs.get(&graph).is_some_and(|graph| graph.strong_count() > 0)
     }
 }
 
@@ -88,10 +81,7 @@ pub struct Plugin {
 
 impl Plugin {
     pub const fn new(variant: Variant) -> Self {
-        Self {
-            variant,
-            caches: OnceLock::new(),
-        }
+        Self { variant, caches: OnceLock::new() }
     }
 
     pub fn allocate(&self, bytes: usize, device: i32, stream: Stream) -> Result<usize> {
@@ -139,10 +129,7 @@ impl Plugin {
     pub fn statistics(&self, device: i32) -> Result<Statistics> {
         let mut cache = Stats::default();
         self.update_stats(device, |stats| cache = *stats)?;
-        Ok(Statistics {
-            cache,
-            usage: segments::usage(device)?,
-        })
+        Ok(Statistics { cache, usage: segments::usage(device)? })
     }
 
     pub fn update_stats(&self, device: i32, update: impl FnOnce(&mut Stats)) -> Result<()> {
@@ -162,9 +149,7 @@ impl Plugin {
             [] => self.start()?,
             caches => caches,
         };
-        caches
-            .get(device as usize)
-            .ok_or(Error::NoSuchDevice(device))
+        caches.get(device as usize).ok_or(Error::NoSuchDevice(device))
     }
 
     #[cold]
@@ -176,11 +161,7 @@ impl Plugin {
             Variant::Cpu | Variant::Managed | Variant::Spill => Reuse::AfterWait,
         };
         let caches = (0..driver::device_count()?).map(|index| {
-            let device = Device {
-                variant,
-                index,
-                graphs: FxHashMap::default(),
-            };
+            let device = Device { variant, index, graphs: FxHashMap::default() };
             Mutex::new(Cache::new(device, reuse))
         });
         Ok(self.caches.get_or_init(|| caches.collect()))

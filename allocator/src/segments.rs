@@ -34,11 +34,7 @@ pub struct Usage {
 
 impl Usage {
     pub(crate) fn split(vram_bytes: usize, host_bytes: usize) -> Self {
-        Self {
-            vram_bytes,
-            host_bytes,
-            managed_bytes: 0,
-        }
+        Self { vram_bytes, host_bytes, managed_bytes: 0 }
     }
 }
 
@@ -68,40 +64,26 @@ struct Ledger {
 
 impl Ledger {
     fn usage(&self, counts: impl Fn(&&Segment) -> bool) -> Usage {
-        self.live
-            .values()
-            .filter(counts)
-            .map(|segment| segment.usage)
-            .sum()
+        self.live.values().filter(counts).map(|segment| segment.usage).sum()
     }
 }
 
 fn ledger() -> Result<MutexGuard<'static, Ledger>> {
-    static LEDGER: Mutex<Ledger> = Mutex::new(Ledger {
-        live: BTreeMap::new(),
-        stranded: Vec::new(),
-    });
+    static LEDGER: Mutex<Ledger> =
+        Mutex::new(Ledger { live: BTreeMap::new(), stranded: Vec::new() });
     require_parent()?;
     Ok(LEDGER.lock()?)
 }
 
 /// Allocates a segment for a cache. It is ready for use on any stream.
 pub fn allocate(variant: Variant, request: Request) -> Result<usize> {
-    take(request, true, |order, holding| {
-        variant.backing().take(order, holding)
-    })
+    take(request, true, |order, holding| variant.backing().take(order, holding))
 }
 
 /// Allocates a segment of host memory that `device` can use like its own.
 pub fn allocate_on_host(device: i32, bytes: usize) -> Result<usize> {
-    let request = Request {
-        device,
-        bytes,
-        ..Request::default()
-    };
-    take(request, false, |order, holding| {
-        take_with_host_memory(order, holding, 0)
-    })
+    let request = Request { device, bytes, ..Request::default() };
+    take(request, false, |order, holding| take_with_host_memory(order, holding, 0))
 }
 
 fn take(
@@ -121,12 +103,8 @@ fn take(
         held_on_device: ledger.usage(|segment| segment.is_cached && segment.device == device),
         held_in_all: ledger.usage(|_| true),
     };
-    let mut segment = Segment {
-        device,
-        usage: Usage::default(),
-        is_cached,
-        holding: Holding::default(),
-    };
+    let mut segment =
+        Segment { device, usage: Usage::default(), is_cached, holding: Holding::default() };
     match backing(&order, &mut segment.holding) {
         Ok((address, usage)) => {
             ledger.live.insert(address, Segment { usage, ..segment });
@@ -171,6 +149,21 @@ pub fn retry_releases() -> Result<()> {
 
 pub fn contains(address: usize) -> Result<bool> {
     Ok(ledger()?.live.contains_key(&address))
+}
+
+pub fn has_host_memory() -> bool {
+    ledger().is_ok_and(|ledger| ledger.usage(|_| true).host_bytes > 0)
+}
+
+/// How much of a range, which starts in a segment or in memory that is not ours, is host memory.
+pub fn host_bytes_within(address: usize, bytes: usize) -> usize {
+    let Ok(ledger) = ledger() else { return 0 };
+    ledger.live.range(..=address).next_back().map_or(0, |(start, segment)| {
+        // A segment's VRAM comes first.
+        let host_start = start + segment.usage.vram_bytes;
+        let host_end = host_start + segment.usage.host_bytes;
+        host_end.min(address + bytes).saturating_sub(host_start.max(address))
+    })
 }
 
 /// Where the bytes of the segments that caches hold for `device` are.

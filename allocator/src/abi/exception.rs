@@ -19,11 +19,7 @@ const STRING_ABIS: [[&str; 3]; 2] = [
         "_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEC1EPKcRKS3_",
         "_ZNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEED1Ev",
     ],
-    [
-        "_ZN3c105ErrorC1ENS_14SourceLocationESs",
-        "_ZNSsC1EPKcRKSaIcE",
-        "_ZNSsD1Ev",
-    ],
+    ["_ZN3c105ErrorC1ENS_14SourceLocationESs", "_ZNSsC1EPKcRKSaIcE", "_ZNSsD1Ev"],
 ];
 
 #[repr(C)]
@@ -69,11 +65,7 @@ pub fn throw_out_of_memory(text: &str) -> Option<()> {
         let throw = symbol::<Throw>("__cxa_throw")?;
 
         let error = symbol::<AllocateException>("__cxa_allocate_exception")?(EXCEPTION_BYTES);
-        let location = SourceLocation {
-            function: FUNCTION.as_ptr(),
-            file: FILE.as_ptr(),
-            line: 0,
-        };
+        let location = SourceLocation { function: FUNCTION.as_ptr(), file: FILE.as_ptr(), line: 0 };
         let mut string = CppString::default();
         new_string(&mut string, text.as_ptr(), &0);
         new_error(error, location, &mut string);

@@ -35,18 +35,8 @@ impl Backing for Managed {
         let ceiling = CEILING.fetch_max(room, Ordering::Relaxed).max(room);
         require_room(bytes, room.min(ceiling.saturating_sub(held)))?;
 
-        let home = if bytes <= allowance {
-            Place::Vram
-        } else {
-            Place::Host
-        };
+        let home = if bytes <= allowance { Place::Vram } else { Place::Host };
         let address = holding.take_managed(order.context, bytes, home)?;
-        Ok((
-            address,
-            Usage {
-                managed_bytes: bytes,
-                ..Usage::default()
-            },
-        ))
+        Ok((address, Usage { managed_bytes: bytes, ..Usage::default() }))
     }
 }

@@ -50,7 +50,5 @@ impl Order<'_> {
 }
 
 fn require_room(bytes: usize, room: usize) -> Result<()> {
-    (bytes <= room)
-        .then_some(())
-        .ok_or(Error::HostFull { room })
+    (bytes <= room).then_some(()).ok_or(Error::HostFull { room })
 }

@@ -11,10 +11,7 @@ pub struct Pinned;
 
 impl Backing for Pinned {
     fn needs(&self) -> (CUdevice_attribute, &'static str) {
-        (
-            CUdevice_attribute::CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING,
-            "unified addressing",
-        )
+        (CUdevice_attribute::CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, "unified addressing")
     }
 
     fn take(&self, order: &Order, holding: &mut Holding) -> Result<Placed> {

@@ -26,9 +26,7 @@ fn working_reserve(usable_vram: usize) -> usize {
 fn vram_share(order: &Order) -> Result<usize> {
     let bytes = order.request.bytes;
     let (free, total) = order.context.vram()?;
-    let room = free
-        .saturating_sub(native_reserve(total))
-        .min(order.vram_allowance());
+    let room = free.saturating_sub(native_reserve(total)).min(order.vram_allowance());
     let usable = order.request.vram_limit.unwrap_or(total).min(total);
     let room_for_storage = room.saturating_sub(working_reserve(usable));
     // A one-page segment is shared by many small tensors, whichever of them asked for it.

@@ -87,16 +87,8 @@ impl Arena {
 
     pub fn idle_segments(&self) -> impl Iterator<Item = Idle> {
         self.holes.at_least(1).filter_map(|(bytes, block)| {
-            let Block {
-                address,
-                segment_bytes,
-                ..
-            } = self.blocks[block];
-            (bytes == segment_bytes).then_some(Idle {
-                bytes,
-                address,
-                block,
-            })
+            let Block { address, segment_bytes, .. } = self.blocks[block];
+            (bytes == segment_bytes).then_some(Idle { bytes, address, block })
         })
     }
 
@@ -134,27 +126,15 @@ impl Arena {
         let holes: Vec<_> = self.holes.at_least(1).collect();
         assert!(holes.is_sorted());
         for (id, block) in &self.blocks {
-            assert_eq!(
-                block.is_hole,
-                holes.binary_search(&(block.bytes, id)).is_ok()
-            );
+            assert_eq!(block.is_hole, holes.binary_search(&(block.bytes, id)).is_ok());
             if let Some(after) = block.after.map(|after| self.blocks[after]) {
-                assert_eq!(
-                    (after.before, after.address),
-                    (Some(id), block.address + block.bytes)
-                );
-                assert!(
-                    !(block.is_hole && after.is_hole),
-                    "neighbouring holes are merged"
-                );
+                assert_eq!((after.before, after.address), (Some(id), block.address + block.bytes));
+                assert!(!(block.is_hole && after.is_hole), "neighbouring holes are merged");
             }
             if block.before.is_none() {
                 let chain =
                     std::iter::successors(Some(block), |block| self.blocks.get(block.after?));
-                assert_eq!(
-                    chain.map(|block| block.bytes).sum::<usize>(),
-                    block.segment_bytes
-                );
+                assert_eq!(chain.map(|block| block.bytes).sum::<usize>(), block.segment_bytes);
             }
         }
         let all = self.blocks.iter().map(|(_, block)| block.bytes).sum();

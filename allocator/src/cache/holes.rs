@@ -13,10 +13,7 @@ pub struct Holes {
 
 impl Default for Holes {
     fn default() -> Self {
-        Self {
-            bins: vec![Vec::new(); u64::BITS as usize],
-            occupied: 0,
-        }
+        Self { bins: vec![Vec::new(); u64::BITS as usize], occupied: 0 }
     }
 }
 
@@ -45,7 +42,6 @@ impl Holes {
             ahead &= ahead - 1;
             Some(bin)
         });
-        bins.flat_map(move |bin| &bin[bin.partition_point(|hole| hole.0 < bytes)..])
-            .copied()
+        bins.flat_map(move |bin| &bin[bin.partition_point(|hole| hole.0 < bytes)..]).copied()
     }
 }

@@ -108,9 +108,7 @@ impl<S: Source> Cache<S> {
     }
 
     pub fn allocate(&mut self, bytes: usize, stream: Stream) -> Result<usize> {
-        let bytes = bytes
-            .clamp(1, LARGEST_BLOCK)
-            .next_multiple_of(policy::ALIGNMENT);
+        let bytes = bytes.clamp(1, LARGEST_BLOCK).next_multiple_of(policy::ALIGNMENT);
         let lane = self.lane(bytes, stream)?;
         let is_overdue = !lane.is_small && self.waiting_bytes > policy::patience(self.peak_live);
         if is_overdue && self.may_wait(lane) {
@@ -121,15 +119,7 @@ impl<S: Source> Cache<S> {
             None => self.make_room(lane, bytes)?,
         };
         let other_streams = Vec::new();
-        self.live.insert(
-            address,
-            Lease {
-                lane,
-                block,
-                bytes,
-                other_streams,
-            },
-        );
+        self.live.insert(address, Lease { lane, block, bytes, other_streams });
         self.stats.blocks.raise(1);
         self.stats.allocated_bytes.raise(bytes);
         self.peak_live = self.peak_live.max(self.stats.allocated_bytes.current);
@@ -157,10 +147,7 @@ impl<S: Source> Cache<S> {
 
     /// Notes that `stream` uses a block too. Returns whether it is one of ours.
     pub fn record_stream(&mut self, address: usize, stream: Stream) -> bool {
-        self.live
-            .get_mut(&address)
-            .map(|lease| lease.note_use(stream))
-            .is_some()
+        self.live.get_mut(&address).map(|lease| lease.note_use(stream)).is_some()
     }
 
     pub fn begin_capture(&mut self, pool: PoolId) {
@@ -213,9 +200,7 @@ impl<S: Source> Cache<S> {
             return Ok(placed);
         }
 
-        let peak = self
-            .peak_live
-            .max(self.stats.allocated_bytes.current + bytes);
+        let peak = self.peak_live.max(self.stats.allocated_bytes.current + bytes);
         let segment_bytes = policy::segment_bytes(bytes, peak);
         if self.may_wait(lane) {
             let budget = policy::budget(peak).max(self.peak_reserved);
@@ -256,9 +241,7 @@ impl<S: Source> Cache<S> {
         self.peak_reserved = self.peak_reserved.max(self.stats.reserved_bytes.current);
         let arena = self.arenas.entry(lane).or_default();
         arena.add_segment(address, segment_bytes);
-        Ok(arena
-            .take(bytes, segment_bytes)
-            .expect("a new segment holds its block"))
+        Ok(arena.take(bytes, segment_bytes).expect("a new segment holds its block"))
     }
 
     /// Gives back idle segments, smallest first, since a large one can serve more kinds of block.
@@ -291,8 +274,7 @@ impl<S: Source> Cache<S> {
         self.source.wait()?;
         // The wait would have failed during a capture. Torch does not report the end of a failed one.
         self.announced.clear();
-        self.waiting
-            .extend(self.fenced.drain(..).map(|(lease, _)| lease));
+        self.waiting.extend(self.fenced.drain(..).map(|(lease, _)| lease));
         while let Some(lease) = self.waiting.pop() {
             self.put_back(&lease);
         }
@@ -304,11 +286,7 @@ impl<S: Source> Cache<S> {
         if lease.lane.stream.is_none() || lease.lane.graph.is_some() {
             return None;
         }
-        lease
-            .other_streams
-            .iter()
-            .map(|&stream| self.source.fence(stream))
-            .collect()
+        lease.other_streams.iter().map(|&stream| self.source.fence(stream)).collect()
     }
 
     fn collect_fenced(&mut self) {
@@ -326,9 +304,7 @@ impl<S: Source> Cache<S> {
     }
 
     fn arena(&mut self, lane: Lane) -> &mut Arena {
-        self.arenas
-            .get_mut(&lane)
-            .expect("an arena outlives its blocks")
+        self.arenas.get_mut(&lane).expect("an arena outlives its blocks")
     }
 }
 

@@ -20,20 +20,13 @@ const LARGEST_SHARED_SEGMENT: usize = 20 * MIB;
 /// The size of a new segment. Middling blocks share one, as rounding each up would waste too much.
 pub fn segment_bytes(block: usize, peak: usize) -> usize {
     let is_middling = (LARGEST_SMALL_BLOCK + 1..LARGEST_SHARED_SEGMENT / 2).contains(&block);
-    let shared = if is_middling {
-        (peak / 64).min(LARGEST_SHARED_SEGMENT)
-    } else {
-        0
-    };
+    let shared = if is_middling { (peak / 64).min(LARGEST_SHARED_SEGMENT) } else { 0 };
     block.max(shared).next_multiple_of(PAGE_BYTES)
 }
 
 /// The largest segment that a block may be cut from. Should the block live long, it pins it all.
 pub fn largest_segment(block: usize, peak: usize) -> usize {
-    block
-        .saturating_mul(8)
-        .max(peak / 12)
-        .max(LARGEST_SHARED_SEGMENT)
+    block.saturating_mul(8).max(peak / 12).max(LARGEST_SHARED_SEGMENT)
 }
 
 /// How much the cache may hold before it gives up idle segments to make room for a new one.

@@ -38,12 +38,7 @@ pub struct Stats {
 
 impl Stats {
     fn gauges(&mut self) -> [&mut Gauge; 4] {
-        [
-            &mut self.blocks,
-            &mut self.allocated_bytes,
-            &mut self.segments,
-            &mut self.reserved_bytes,
-        ]
+        [&mut self.blocks, &mut self.allocated_bytes, &mut self.segments, &mut self.reserved_bytes]
     }
 
     pub fn reset_peaks(&mut self) {

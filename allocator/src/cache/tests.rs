@@ -31,10 +31,7 @@ struct Model {
 
 impl Model {
     fn with_capacity(capacity: usize) -> Self {
-        Self {
-            capacity,
-            ..Self::default()
-        }
+        Self { capacity, ..Self::default() }
     }
 
     fn tick(&mut self) -> usize {
@@ -84,10 +81,7 @@ impl Source for Model {
     }
 
     fn has_passed(&mut self, &(stream, time): &Self::Fence) -> bool {
-        !self
-            .queued
-            .iter()
-            .any(|work| work.0 == stream && work.1 < time)
+        !self.queued.iter().any(|work| work.0 == stream && work.1 < time)
     }
 
     fn capture(&mut self, stream: Stream) -> Result<Option<GraphId>> {
@@ -133,11 +127,7 @@ impl Program {
         let (start, length) = model.segments.range(..=address).next_back().unwrap();
         assert!(range.end <= start + length && address.is_multiple_of(512));
         assert!(!self.live.iter().any(|(other, _)| overlap(other, &range)));
-        assert!(
-            model
-                .graph_holding(&range)
-                .is_none_or(|owner| Some(owner) == graph)
-        );
+        assert!(model.graph_holding(&range).is_none_or(|owner| Some(owner) == graph));
         for (user, ..) in model.queued.iter().filter(|work| overlap(&work.2, &range)) {
             assert_eq!((self.cache.reuse, *user), (Reuse::InStreamOrder, stream));
         }
@@ -151,10 +141,7 @@ impl Program {
     fn free(&mut self, index: usize) {
         let (range, stream) = self.live.swap_remove(index);
         assert!(self.cache.free(range.start, stream));
-        assert!(
-            !self.cache.free(range.start, stream),
-            "a second free is ignored"
-        );
+        assert!(!self.cache.free(range.start, stream), "a second free is ignored");
     }
 
     fn use_on_another_stream(&mut self, index: usize) {
@@ -272,11 +259,7 @@ fn growing_tensors_do_not_pile_up() {
         cache.allocate(2 * MIB, 0).unwrap();
         cache.free(address, 0);
     }
-    let Stats {
-        reserved_bytes,
-        allocated_bytes,
-        ..
-    } = cache.stats;
+    let Stats { reserved_bytes, allocated_bytes, .. } = cache.stats;
     assert!(reserved_bytes.peak * 5 <= allocated_bytes.peak * 6);
 }
 

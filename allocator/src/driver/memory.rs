@@ -48,9 +48,7 @@ fn on_device(id: i32) -> sys::CUmemLocation {
 fn access_for(devices: Vec<i32>) -> Vec<sys::CUmemAccessDesc> {
     let flags = sys::CUmemAccess_flags::CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
     let locations = devices.into_iter().map(on_device);
-    locations
-        .map(|location| sys::CUmemAccessDesc { location, flags })
-        .collect()
+    locations.map(|location| sys::CUmemAccessDesc { location, flags }).collect()
 }
 
 impl Pool {
@@ -73,10 +71,7 @@ impl Pool {
             let ready = shared.and_then(|()| cuda!(cuStreamCreate(&mut stream, non_blocking)));
             ready.inspect_err(|_| drop(cuda!(cuMemPoolDestroy(pool))))?;
         }
-        Ok(Self {
-            handle: pool as usize,
-            stream: stream as usize,
-        })
+        Ok(Self { handle: pool as usize, stream: stream as usize })
     }
 }
 
@@ -126,12 +121,7 @@ impl Holding {
         self.0.push(Resource::PoolSlack(pool));
         // SAFETY: a pool and its stream are never destroyed, and the pointer is to a local.
         unsafe {
-            cuda!(cuMemAllocFromPoolAsync(
-                &mut address,
-                bytes,
-                pool.handle as _,
-                stream
-            ))?;
+            cuda!(cuMemAllocFromPoolAsync(&mut address, bytes, pool.handle as _, stream))?;
             self.0.push(Resource::Pooled(address, pool));
             cuda!(cuStreamSynchronize(stream))?;
         }

@@ -119,11 +119,6 @@ impl Drop for RelaxedCapture {
     }
 }
 
-/// Whether the caller has relaxed this thread's capture mode, as torch does while it captures.
-pub fn capture_is_tolerated() -> Result<bool> {
-    Ok(RelaxedCapture::begin()?.before == RELAXED)
-}
-
 /// Proof that a device's context is current on this thread. Dropping it restores the one before.
 pub struct Context {
     pub device: i32,
@@ -137,11 +132,7 @@ impl Context {
         let capture = RelaxedCapture::begin()?;
         // SAFETY: a primary context stays valid.
         unsafe { cuda!(cuCtxPushCurrent_v2(context)) }?;
-        Ok(Self {
-            device,
-            _capture: capture,
-            _this_thread: PhantomData,
-        })
+        Ok(Self { device, _capture: capture, _this_thread: PhantomData })
     }
 
     /// Waits for all work on the device.

@@ -94,14 +94,8 @@ impl Capture {
         // SAFETY: the graph lives while it is captured. The token has one owner at each step:
         // this function, then the object, then the graph.
         unsafe {
-            cuda!(cuUserObjectCreate(
-                &mut object,
-                token,
-                Some(let_go),
-                1,
-                unsynchronized
-            ))
-            .inspect_err(|_| let_go(token))?;
+            cuda!(cuUserObjectCreate(&mut object, token, Some(let_go), 1, unsynchronized))
+                .inspect_err(|_| let_go(token))?;
             cuda!(cuGraphRetainUserObject(self.graph, object, 1, hand_over))
                 .inspect_err(|_| drop(cuda!(cuUserObjectRelease(object, 1))))?;
         }

@@ -38,9 +38,7 @@ fn check(code: Code) -> Outcome {
 }
 
 fn select(device: i32) -> Outcome<Code> {
-    Ok(cuCtxSetCurrent(fetch(|context| {
-        cuDevicePrimaryCtxRetain(context, device)
-    })?))
+    Ok(cuCtxSetCurrent(fetch(|context| cuDevicePrimaryCtxRetain(context, device))?))
 }
 
 fn current_device() -> Outcome<i32> {
@@ -129,7 +127,5 @@ extern "C" fn cudaPeekAtLastError() -> Code {
 
 #[unsafe(no_mangle)]
 extern "C" fn cudaGetErrorString(code: Code) -> *const c_char {
-    describe(code)
-        .map_or(c"unrecognized error code", |(_, text)| text)
-        .as_ptr()
+    describe(code).map_or(c"unrecognized error code", |(_, text)| text).as_ptr()
 }
