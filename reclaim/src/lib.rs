@@ -4,6 +4,7 @@
 mod report;
 
 mod actions;
+mod allocators;
 mod error;
 mod frameworks;
 mod gpu;
@@ -27,7 +28,11 @@ mod _core {
         status::status,
     };
     #[pymodule_export]
+    use crate::allocators::{allocator_path, allocators, pluggable_allocator, use_allocator};
+    #[pymodule_export]
     use crate::error::ReclaimError;
+    #[pymodule_export]
+    use crate::report::{Allocator, Allocators};
     #[pymodule_export]
     use crate::report::{
         Change, FrameworkUse, GpuStatus, Holder, Holders, HostStatus, Item, OomNote, OtherProcess,

@@ -6,12 +6,15 @@ from reclaim._core import (
     Report,
     Status,
     __version__,
+    allocator_path,
     free_all,
     holders,
+    pluggable_allocator,
     release,
     scope,
     status,
     track,
+    use_allocator,
 )
 
 __all__ = [
@@ -20,10 +23,13 @@ __all__ = [
     "Report",
     "Status",
     "__version__",
+    "allocator_path",
     "free_all",
     "holders",
+    "pluggable_allocator",
     "release",
     "scope",
     "status",
     "track",
+    "use_allocator",
 ]

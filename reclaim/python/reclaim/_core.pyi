@@ -86,6 +86,7 @@ class Holders(_Result):
 class OomNote(_Result):
     reclaimable: list[Item]
     held: list[Holder]
+    notes: list[str]
     next: str
 
 @final
@@ -130,6 +131,19 @@ class Status(_Result):
     notes: list[str]
 
 @final
+class Allocator(_Data):
+    name: str
+    purpose: str
+    unsupported: str | None
+
+@final
+class Allocators(_Result):
+    current: str
+    vram_limit: int | None
+    variants: list[Allocator]
+    notes: list[str]
+
+@final
 class scope:
     """Deletes the variables made inside it, and frees what nothing else reaches.
 
@@ -162,4 +176,15 @@ def release(*targets: object, dry_run: bool = False) -> Report:
 def track(*targets: object) -> None:
     """Marks variables for the next ``free_all()`` to delete."""
 
+def use_allocator(name: str, vram_limit: int | str | None = None) -> Allocators:
+    """Takes new GPU memory from ``"spill"``, ``"managed"``, ``"cpu"``, ``"async"`` or
+    ``"default"`` from now on. Existing tensors stay where they are."""
+
+def allocator_path(name: str) -> str:
+    """The variant's shared library, which exports ``custom_malloc`` and ``custom_free``."""
+
+def pluggable_allocator(name: str) -> Any:
+    """A ``CUDAPluggableAllocator`` over the variant, to pass to ``change_current_allocator``."""
+
+def allocators() -> Allocators: ...
 def oom_note(error: BaseException) -> OomNote | None: ...

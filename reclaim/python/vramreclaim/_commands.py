@@ -72,6 +72,32 @@ def scope(keep: list[str] | None, cell: str) -> object:
     return block.report
 
 
+@subcommand(
+    Argument(
+        "variant",
+        nargs="?",
+        metavar="VARIANT",
+        suggestions=["spill", "managed", "cpu", "async", "default"],
+        help="leave it out to list them",
+    ),
+    Argument("--vram-limit", "--limit", nargs="+", metavar="SIZE", help="the most VRAM to take"),
+    aliases=["use_allocator"],
+)
+def allocator(variant: str | None, vram_limit: list[str] | None) -> object:
+    """Change where new tensors get their memory.
+
+    It works at any time, also after running out of memory. Existing tensors stay where they are.
+
+      %vram allocator spill --vram-limit 12GiB
+      %vram allocator default
+    """
+    if variant is not None:
+        return reclaim.use_allocator(variant, " ".join(vram_limit) if vram_limit else None)
+    if vram_limit:
+        raise ValueError("name the variant first: %vram allocator spill --vram-limit 12GiB")
+    return reclaim._core.allocators()
+
+
 @subcommand(Argument("topic", nargs="?", metavar="SUBCOMMAND"))
 def help_(topic: str | None) -> None:
     """Explain a subcommand, or list them all."""

@@ -49,6 +49,7 @@ macro_rules! result {
     };
 }
 
+mod allocators;
 mod freed;
 mod holders;
 pub mod html;
@@ -57,6 +58,7 @@ pub mod page;
 mod status;
 pub mod text;
 
+pub use allocators::{Allocator, Allocators};
 pub use freed::{Change, Item, Report};
 pub use holders::{Holder, Holders, Share, Total};
 pub use oom::OomNote;

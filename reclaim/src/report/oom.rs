@@ -7,12 +7,14 @@ use super::{Holder, Item};
 use crate::place::MIB;
 
 const LISTED: usize = 3;
+const SPILL_HINT: &str = "if it still does not fit, %vram allocator spill goes on in host memory";
 
 data! {
     /// Who holds memory just after an out-of-memory error.
     pub struct OomNote {
         pub reclaimable: Vec<Item>,
         pub held: Vec<Holder>,
+        pub notes: Vec<String>,
         pub next: String,
     }
 }
@@ -23,6 +25,7 @@ impl OomNote {
         mut reclaimable: Vec<Item>,
         mut held: Vec<Holder>,
         release_command: Option<String>,
+        could_spill: bool,
     ) -> Self {
         let on_gpu = reclaimable.iter().any(|item| item.device.is_gpu())
             || held.iter().any(|holder| holder.device.is_gpu());
@@ -32,7 +35,8 @@ impl OomNote {
         let next = release_command
             .filter(|_| reclaimable.is_empty())
             .unwrap_or_else(|| "%vram free".into());
-        Self { reclaimable, held, next }
+        let notes = Vec::from_iter((on_gpu && could_spill).then(|| SPILL_HINT.into()));
+        Self { reclaimable, held, notes, next }
     }
 
     fn page(&self) -> Page {
@@ -49,6 +53,7 @@ impl OomNote {
             });
             page.rows(self.held.iter().take(LISTED).map(|holder| holder.row(None)));
         }
+        page.notes(&self.notes);
         page.command(Some(&self.next));
         page
     }

@@ -9,6 +9,10 @@ use crate::place::Place;
 
 pub fn usage(py: Python<'_>) -> PyResult<Vec<Usage>> {
     let Some(cuda) = started_cuda(py)? else { return Ok(Vec::new()) };
+    // A pluggable allocator keeps its own count, and ours is read in `variants`.
+    if crate::allocators::is_pluggable(py)? {
+        return Ok(Vec::new());
+    }
     let mut usages = Vec::new();
     for device in 0..cuda.call_method0("device_count")?.extract()? {
         let stats = cuda.call_method1("memory_stats_as_nested_dict", (device,))?;
@@ -25,6 +29,7 @@ pub fn usage(py: Python<'_>) -> PyResult<Vec<Usage>> {
             });
         }
     }
+    super::segments::move_host_share(py, &mut usages)?;
     Ok(usages)
 }
 

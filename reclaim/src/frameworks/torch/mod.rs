@@ -9,7 +9,7 @@ mod inspect;
 mod knots;
 pub mod models;
 pub mod rebind;
-mod segments;
+pub mod segments;
 
 use pyo3::prelude::*;
 

@@ -2,9 +2,10 @@
 
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
+use vramreclaim_allocator::segments as ledger;
 
 use super::api::started_cuda;
-use crate::frameworks::{Caution, Overhead, buffers_of};
+use crate::frameworks::{Caution, Overhead, Usage, buffers_of};
 use crate::heap::Node;
 use crate::place::{Amounts, MIB, Place};
 use crate::survey::Survey;
@@ -46,6 +47,32 @@ pub fn segments(py: Python<'_>) -> PyResult<Option<Vec<Segment>>> {
         return Ok(None);
     }
     cuda.call_method0("memory_snapshot")?.extract().map(Some)
+}
+
+/// Under `use_allocator`, torch counts host memory as the GPU's. This puts it under the host.
+pub fn move_host_share(py: Python<'_>, usages: &mut Vec<Usage>) -> PyResult<()> {
+    if !ledger::has_host_memory() {
+        return Ok(());
+    }
+    let mut host = Usage { place: Place::Host, live_bytes: 0, cached_bytes: 0 };
+    for segment in segments(py)?.unwrap_or_default() {
+        let place = Place::Gpu(segment.device);
+        let Some(gpu) = usages.iter_mut().find(|usage| usage.place == place) else { continue };
+        for block in &segment.blocks {
+            let bytes = host_share(block.address, block.size);
+            let (from, to) = match block.is_allocated() {
+                true => (&mut gpu.live_bytes, &mut host.live_bytes),
+                false => (&mut gpu.cached_bytes, &mut host.cached_bytes),
+            };
+            (*from, *to) = (from.saturating_sub(bytes), *to + bytes);
+        }
+    }
+    usages.push(host);
+    Ok(())
+}
+
+fn host_share(address: usize, bytes: u64) -> u64 {
+    ledger::host_bytes_within(address, bytes as usize) as u64
 }
 
 /// The storages that the walk found, by address.
@@ -108,7 +135,8 @@ pub fn forecast(survey: &Survey<'_>, doomed: &dyn Fn(Node) -> bool) -> PyResult<
         } else {
             0
         };
-        returned.add(Place::Gpu(segment.device), bytes);
+        let on_host = host_share(segment.address, bytes);
+        returned.extend([(Place::Gpu(segment.device), bytes - on_host), (Place::Host, on_host)]);
     }
     Ok(returned)
 }

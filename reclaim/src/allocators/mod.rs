@@ -1,0 +1,130 @@
+//! Changing where GPU memory comes from: `use_allocator()`, and the variants as libraries.
+
+mod arguments;
+mod host_memory;
+mod imports;
+mod library;
+mod pluggable;
+mod redirect;
+mod selection;
+mod torch;
+
+use std::path::PathBuf;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use vramreclaim_allocator::{Error, Variant};
+
+use crate::error::{ReclaimError, guarded};
+use crate::frameworks::Notes;
+use crate::report::{Allocator, Allocators};
+use arguments::{DEFAULT, Name, VramLimit};
+#[allow(unused_imports, reason = "for the spill action")]
+pub use host_memory::MappedHostMemory;
+pub use library::Library;
+use selection::Choice;
+pub use torch::{could_spill, is_pluggable};
+
+/// Takes new GPU memory from this variant from now on. Existing tensors stay where they are.
+#[pyfunction]
+#[pyo3(signature = (name, vram_limit=None))]
+pub fn use_allocator(
+    py: Python<'_>,
+    name: Name,
+    vram_limit: Option<VramLimit>,
+) -> PyResult<Allocators> {
+    guarded(|| {
+        let vram_limit = vram_limit.map(|limit| limit.0);
+        if vram_limit.is_some() && matches!(name.0, None | Some(Variant::Cpu)) {
+            return Err(PyValueError::new_err(
+                "vram_limit applies only to spill, managed and async",
+            ));
+        }
+        let choice = name.0.map(|variant| Choice { variant, vram_limit });
+        let mut notes = Notes::default();
+        if let Some(variant) = name.0 {
+            variant.check_support().map_err(|error| unusable(variant, &error))?;
+        }
+        if choice.is_some() || selection::current().is_some() {
+            switch_frameworks(py, choice, &mut notes)?;
+        }
+        Ok(describe(Vec::new(), notes))
+    })
+}
+
+/// Every framework that can draw from `selection` is told here.
+fn switch_frameworks(py: Python<'_>, choice: Option<Choice>, notes: &mut Notes) -> PyResult<()> {
+    // Torch goes first, as it may refuse, and a refusal must change nothing.
+    let earlier = torch::prepare(py, choice, notes)?;
+    selection::select(choice, earlier).map_err(to_python)
+}
+
+/// The variants, what each is for, and which this machine supports.
+#[pyfunction]
+pub fn allocators(py: Python<'_>) -> PyResult<Allocators> {
+    guarded(|| {
+        let variants = Variant::ALL.map(Some).into_iter().chain([None]).map(|variant| Allocator {
+            name: variant.map_or(DEFAULT, Variant::name),
+            purpose: purpose(variant),
+            unsupported: variant
+                .and_then(|variant| variant.check_support().err())
+                .map(|error| error.to_string()),
+        });
+        let mut notes = Notes::default();
+        if is_pluggable(py)? {
+            notes.add("torch uses a pluggable allocator, which stays until the kernel restarts");
+        }
+        Ok(describe(variants.collect(), notes))
+    })
+}
+
+/// The variant's shared library, which exports `custom_malloc` and `custom_free`.
+#[pyfunction]
+pub fn allocator_path(py: Python<'_>, name: Name) -> PyResult<String> {
+    let variant = name.0.ok_or_else(|| {
+        PyValueError::new_err("the default allocator is torch's own, and has no library of ours")
+    })?;
+    let module: PathBuf = py.import("reclaim._core")?.getattr("__file__")?.extract()?;
+    let path = module.with_file_name(format!("lib/libvramreclaim_{}.so", variant.name()));
+    if !path.is_file() {
+        return Err(ReclaimError::new_err(format!(
+            "{} is missing: reinstall vramreclaim",
+            path.display()
+        )));
+    }
+    Ok(path.to_string_lossy().into_owned())
+}
+
+/// A `CUDAPluggableAllocator` over the variant, to pass to `change_current_allocator`.
+#[pyfunction]
+pub fn pluggable_allocator(py: Python<'_>, name: Name) -> PyResult<Bound<'_, PyAny>> {
+    guarded(|| pluggable::create(&torch::import(py)?, &allocator_path(py, name)?))
+}
+
+fn purpose(variant: Option<Variant>) -> &'static str {
+    match variant {
+        Some(Variant::Spill) => "VRAM while it lasts, then host memory; try this first",
+        Some(Variant::Managed) => "the driver pages between VRAM and host memory",
+        Some(Variant::Cpu) => "host memory only; takes no VRAM, and is slow",
+        Some(Variant::Async) => "VRAM only, from a stream-ordered driver pool",
+        None => "torch's own",
+    }
+}
+
+fn describe(variants: Vec<Allocator>, notes: Notes) -> Allocators {
+    let choice = selection::current();
+    Allocators {
+        current: choice.map_or(DEFAULT, |choice| choice.variant.name()),
+        vram_limit: choice.and_then(|choice| choice.vram_limit).map(|bytes| bytes as u64),
+        variants,
+        notes: notes.into_lines(),
+    }
+}
+
+fn unusable(variant: Variant, error: &Error) -> PyErr {
+    ReclaimError::new_err(format!("the {} allocator cannot be used here: {error}", variant.name()))
+}
+
+pub fn to_python(error: Error) -> PyErr {
+    ReclaimError::new_err(error.to_string())
+}

@@ -1,0 +1,61 @@
+//! Our own allocator libraries, whoever loaded them.
+
+use pyo3::prelude::*;
+use vramreclaim_allocator::segments;
+
+use super::{Caution, Framework, Notes, Registration, Usage};
+use crate::allocators::Library;
+use crate::gpu::driver;
+use crate::place::Place;
+
+struct Variants;
+inventory::submit!(Registration(&Variants));
+
+impl Framework for Variants {
+    fn module(&self) -> &'static str {
+        "reclaim"
+    }
+
+    fn name(&self) -> &'static str {
+        "pluggable allocator"
+    }
+
+    fn is_upstream(&self) -> bool {
+        true
+    }
+
+    fn usage(&self, _py: Python<'_>) -> PyResult<Vec<Usage>> {
+        let mut usages = Vec::new();
+        for device in driver::in_use() {
+            for library in Library::all_loaded() {
+                let counted = (library.statistics)(device.index as i32);
+                let on_gpu = counted.usage.vram_bytes + counted.usage.managed_bytes;
+                // The totals are exact. Live bytes are taken to fill the VRAM first, as they arrive.
+                let mut live = counted.cache.allocated_bytes.current;
+                for (place, bytes) in [(Place::Gpu(device.index), on_gpu), (Place::Host, counted.usage.host_bytes)] {
+                    let here = live.min(bytes);
+                    live -= here;
+                    let usage = Usage { place, live_bytes: here as u64, cached_bytes: (bytes - here) as u64 };
+                    usages.extend((bytes > 0).then_some(usage));
+                }
+            }
+        }
+        Ok(usages)
+    }
+
+    fn trim(&self, py: Python<'_>, _: &Caution, notes: &mut Notes) -> PyResult<()> {
+        if driver::in_use().next().is_none() {
+            return Ok(());
+        }
+        for library in Library::all_loaded() {
+            match py.detach(|| (library.trim)()) {
+                0 => {}
+                code => notes.add(format!("the pluggable allocator's trim met CUDA error {code}")),
+            }
+        }
+        if let Err(error) = py.detach(segments::retry_releases) {
+            notes.add(format!("the driver would not take back some memory: {error}"));
+        }
+        Ok(())
+    }
+}
