@@ -9,6 +9,7 @@ mod error;
 mod frameworks;
 mod gpu;
 mod heap;
+mod history;
 mod machine;
 mod notebook;
 mod place;
@@ -32,7 +33,13 @@ mod _core {
     #[pymodule_export]
     use crate::error::ReclaimError;
     #[pymodule_export]
+    use crate::history::{
+        after_cell, before_cell, history, start_recording, stop_recording, watch,
+    };
+    #[pymodule_export]
     use crate::report::{Allocator, Allocators};
+    #[pymodule_export]
+    use crate::report::{Branch, Cell, CellMemory, Growth, History};
     #[pymodule_export]
     use crate::report::{
         Change, FrameworkUse, GpuStatus, Holder, Holders, HostStatus, Item, OomNote, OtherProcess,

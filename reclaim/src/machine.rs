@@ -38,6 +38,17 @@ pub fn ram() -> PyResult<Ram> {
     })
 }
 
+/// This process's resident size and, where the kernel keeps it, the most that it has been.
+/// It is read after every cell; sysinfo has no peak.
+pub fn resident_and_peak_bytes() -> Option<(u64, Option<u64>)> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let bytes = |field: &str| {
+        let value = status.lines().find_map(|line| line.strip_prefix(field))?;
+        Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
+    };
+    Some((bytes("VmRSS:")?, bytes("VmHWM:")))
+}
+
 pub fn command_line(pid: u32) -> Option<String> {
     let mut system = System::new().ok()?;
     let wanted = ProcessRefreshKind::nothing().with_cmd(UpdateKind::Always);

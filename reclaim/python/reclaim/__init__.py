@@ -1,6 +1,7 @@
 """Gives a notebook its GPU memory back without a kernel restart."""
 
 from reclaim._core import (
+    History,
     Holders,
     ReclaimError,
     Report,
@@ -8,6 +9,7 @@ from reclaim._core import (
     __version__,
     allocator_path,
     free_all,
+    history,
     holders,
     pluggable_allocator,
     release,
@@ -18,6 +20,7 @@ from reclaim._core import (
 )
 
 __all__ = [
+    "History",
     "Holders",
     "ReclaimError",
     "Report",
@@ -25,6 +28,7 @@ __all__ = [
     "__version__",
     "allocator_path",
     "free_all",
+    "history",
     "holders",
     "pluggable_allocator",
     "release",

@@ -53,6 +53,11 @@ class Share(_Data):
     bytes: int
 
 @final
+class Branch(_Data):
+    path: str
+    bytes: int
+
+@final
 class Holder(_Data):
     name: str
     kind: Literal["variable", "hidden", "thread", "library", "shell", "native", "garbage"]
@@ -62,6 +67,7 @@ class Holder(_Data):
     shared_bytes: int
     shared_with: list[Share]
     path: str
+    branches: list[Branch]
     state: Literal["parked", "spilled"] | None
     advice: str | None
 
@@ -144,6 +150,40 @@ class Allocators(_Result):
     notes: list[str]
 
 @final
+class CellMemory(_Data):
+    device: str
+    bytes: int
+    change_bytes: int
+    peak_bytes: int | None
+    peak_is_exact: bool
+
+@final
+class Growth(_Data):
+    cell: int | None
+    source: str
+    device: str
+    runs: int
+    last_run_bytes: int
+    holder: str | None
+    path: str | None
+    advice: str | None
+    holder_is_measured: bool
+
+@final
+class Cell(_Data):
+    number: int | None
+    source: str
+    failed: bool
+    devices: list[CellMemory]
+    growth: Growth | None
+
+@final
+class History(_Result):
+    cells: list[Cell]
+    growing: list[Growth]
+    notes: list[str]
+
+@final
 class scope:
     """Deletes the variables made inside it, and frees what nothing else reaches.
 
@@ -187,4 +227,12 @@ def pluggable_allocator(name: str) -> Any:
     """A ``CUDAPluggableAllocator`` over the variant, to pass to ``change_current_allocator``."""
 
 def allocators() -> Allocators: ...
+def history() -> History:
+    """Memory after each cell since the extension was loaded, and the cells that keep growing."""
+
+def start_recording() -> None: ...
+def stop_recording() -> None: ...
+def watch(on: bool) -> None: ...
+def before_cell(info: object) -> None: ...
+def after_cell(result: object) -> str | None: ...
 def oom_note(error: BaseException) -> OomNote | None: ...

@@ -3,6 +3,7 @@
 from IPython.core.getipython import get_ipython
 
 import reclaim
+from reclaim import _core
 from vramreclaim import _syntax
 from vramreclaim._cells import run_in_place
 from vramreclaim._syntax import VARIABLE, Argument, subcommand
@@ -68,7 +69,7 @@ def scope(keep: list[str] | None, cell: str) -> object:
       score = evaluate(model)
     """
     with reclaim.scope(keep) as block:
-        run_in_place(get_ipython(), cell)  # type: ignore[no-untyped-call]
+        run_in_place(get_ipython(), cell)
     return block.report
 
 
@@ -96,6 +97,24 @@ def allocator(variant: str | None, vram_limit: list[str] | None) -> object:
     if vram_limit:
         raise ValueError("name the variant first: %vram allocator spill --vram-limit 12GiB")
     return reclaim._core.allocators()
+
+
+@subcommand(Argument("switch", nargs="?", default="on", type=str.lower, choices=["on", "off"]))
+def watch(switch: str) -> None:
+    """Print each cell's change and peak after it.
+
+    Points out a cell that grows each time it is run, and the variable that grew.
+
+      %vram watch
+      %vram watch off
+    """
+    _core.watch(switch == "on")
+
+
+@subcommand(aliases=["history"])
+def plot() -> object:
+    """Chart memory by cell, since the extension was loaded."""
+    return reclaim.history()
 
 
 @subcommand(Argument("topic", nargs="?", metavar="SUBCOMMAND"))

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from IPython.core.interactiveshell import ExecutionResult
-from IPython.display import display
+from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
+from IPython.display import display, publish_display_data
 
 import reclaim
 from reclaim import _core
@@ -22,12 +22,26 @@ def explain_oom(result: ExecutionResult | None) -> None:
         display(note)  # type: ignore[no-untyped-call]
 
 
-HOOKS = [("post_run_cell", explain_oom)]
+def before_cell(info: ExecutionInfo) -> None:
+    _core.before_cell(info)
+
+
+def after_cell(result: ExecutionResult | None) -> None:
+    if result is not None and (line := _core.after_cell(result)):
+        publish_display_data({"text/plain": line})  # type: ignore[no-untyped-call]
+
+
+HOOKS = [
+    ("pre_run_cell", before_cell),
+    ("post_run_cell", after_cell),
+    ("post_run_cell", explain_oom),
+]
 COMPLETED = ["%vram", "%%vram"]
 
 
 def load(shell: Any) -> None:
     unload(shell)
+    _core.start_recording()
     shell.register_magics(VramMagics(shell))
     for event, hook in HOOKS:
         shell.events.register(event, hook)
@@ -39,6 +53,7 @@ def load(shell: Any) -> None:
 
 
 def unload(shell: Any) -> None:
+    _core.stop_recording()
     for event, hook in HOOKS:
         if hook in shell.events.callbacks[event]:
             shell.events.unregister(event, hook)

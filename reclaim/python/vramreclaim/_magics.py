@@ -15,7 +15,7 @@ QUESTION = re.compile(r"%?(%vram +\w+) *\?+\s*")
 
 @magics_class
 class VramMagics(Magics):
-    @no_var_expand  # type: ignore[untyped-decorator]
+    @no_var_expand
     @line_cell_magic
     def vram(self, line: str, cell: str | None = None) -> None:
         # Returning the result would show it only on a cell's last line, and would replace `_`.

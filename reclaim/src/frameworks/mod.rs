@@ -22,6 +22,24 @@ pub struct Usage {
     pub cached_bytes: u64,
 }
 
+/// A framework's running counts in one place. Two readings bound the peak between them.
+#[derive(Clone, Copy)]
+pub struct Gauge {
+    pub usage: Usage,
+    /// The most that was live since the user last reset the count.
+    pub peak_bytes: Option<u64>,
+    /// The sum of all its allocations so far.
+    pub ever_allocated_bytes: Option<u64>,
+    /// The sum of all that it has taken from the driver so far.
+    pub ever_reserved_bytes: Option<u64>,
+}
+
+impl From<Usage> for Gauge {
+    fn from(usage: Usage) -> Self {
+        Self { usage, peak_bytes: None, ever_allocated_bytes: None, ever_reserved_bytes: None }
+    }
+}
+
 /// Live bytes that belong to the framework itself, and to no object.
 pub struct Overhead {
     pub place: Place,
@@ -47,6 +65,11 @@ pub trait Framework: Sync {
 
     fn usage(&self, _py: Python<'_>) -> PyResult<Vec<Usage>> {
         Ok(Vec::new())
+    }
+
+    /// Read after every cell, so it must take microseconds.
+    fn gauges(&self, py: Python<'_>) -> PyResult<Vec<Gauge>> {
+        Ok(self.usage(py)?.into_iter().map(Gauge::from).collect())
     }
 
     /// Gives cached memory back. Keep what running work may still point at, and say so in `notes`.

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use vramreclaim_allocator::segments;
 
-use super::{Caution, Framework, Notes, Registration, Usage};
+use super::{Caution, Framework, Gauge, Notes, Registration, Usage};
 use crate::allocators::Library;
 use crate::gpu::driver;
 use crate::place::Place;
@@ -41,6 +41,11 @@ impl Framework for Variants {
             }
         }
         Ok(usages)
+    }
+
+    /// Finding the libraries is too slow for every cell, and torch's statistics cover them.
+    fn gauges(&self, _py: Python<'_>) -> PyResult<Vec<Gauge>> {
+        Ok(Vec::new())
     }
 
     fn trim(&self, py: Python<'_>, _: &Caution, notes: &mut Notes) -> PyResult<()> {

@@ -18,7 +18,7 @@ use graph::Adjacency;
 pub use graph::Node;
 pub use inspect::{Buffer, Findings, Inspector, Kind, Link, Pattern};
 pub use ownership::{HolderId, Ownership, SetId};
-pub use path::describe;
+pub use path::{branches, describe};
 pub use tree::Tree;
 pub use walk::Walk;
 

@@ -1,5 +1,8 @@
 //! Puts a holder's [`Tree`] into a few words: `losses[0..311] -> autograd graph`.
 
+use std::cmp::Reverse;
+
+use indexmap::IndexMap;
 use itertools::Itertools;
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
@@ -13,6 +16,9 @@ use super::{Heap, Kind, Tree, raw};
 const DOMINANT_PERCENT: u64 = 75;
 const STEPS_AT_EACH_END: usize = 5;
 const LISTED_BRANCHES: usize = 3;
+/// A node's bytes divide there unless one child has this share of them.
+const UNDIVIDED_PERCENT: u64 = 99;
+const DESCRIBED_BRANCHES: usize = 6;
 const KEY_CHARS: usize = 32;
 
 #[derive(Clone)]
@@ -30,7 +36,41 @@ enum Step {
 
 /// `start` names the root at position `root`. Objects of an `opaque` kind are not taken apart.
 pub fn describe(heap: &Heap<'_>, tree: &Tree, root: usize, start: &str, opaque: &[Kind]) -> String {
-    let spine: Vec<usize> = tree.spine(root).collect();
+    describe_spine(heap, tree, &tree.spine(root).collect_vec(), 0, start, opaque)
+}
+
+/// The heaviest paths from where the bytes below `root` first divide, each with its bytes.
+pub fn branches(
+    heap: &Heap<'_>,
+    tree: &Tree,
+    root: usize,
+    start: &str,
+    opaque: &[Kind],
+) -> Vec<(String, u64)> {
+    let spine = tree.spine(root).collect_vec();
+    let divides =
+        |pair: &[usize]| tree.bytes(pair[1]) * 100 < tree.bytes(pair[0]) * UNDIVIDED_PERCENT;
+    let Some(depth) = spine.windows(2).position(divides) else { return Vec::new() };
+    let mut found: IndexMap<String, u64> = IndexMap::new();
+    for child in (tree.children(spine[depth]).filter(|&child| tree.bytes(child) > 0))
+        .k_smallest_by_key(DESCRIBED_BRANCHES, |&child| (Reverse(tree.bytes(child)), child))
+    {
+        let branch = spine[..=depth].iter().copied().chain(tree.spine(child)).collect_vec();
+        let path = describe_spine(heap, tree, &branch, depth + 1, start, opaque);
+        *found.entry(path).or_default() += tree.bytes(child);
+    }
+    if found.len() > 1 { found.into_iter().collect() } else { Vec::new() }
+}
+
+/// The first `fixed_steps` of the spine are followed, however few of the bytes lie that way.
+fn describe_spine(
+    heap: &Heap<'_>,
+    tree: &Tree,
+    spine: &[usize],
+    fixed_steps: usize,
+    start: &str,
+    opaque: &[Kind],
+) -> String {
     let object = |at: usize| heap.object(tree.nodes()[at]);
     let link = |pair: &[usize]| {
         heap.links(tree.nodes()[pair[0]]).find(|link| link.0 == tree.nodes()[pair[1]])
@@ -47,9 +87,12 @@ pub fn describe(heap: &Heap<'_>, tree: &Tree, root: usize, start: &str, opaque: 
     };
     let is_opaque =
         |at: usize| heap.kind(tree.nodes()[at]).is_some_and(|kind| opaque.contains(&kind));
-    let fork = named.windows(2).position(|pair| !follows(pair));
+    let fork = named
+        .windows(2)
+        .enumerate()
+        .position(|(depth, pair)| depth >= fixed_steps && !follows(pair));
     // The way to most of a model is the model; only a way to one odd thing inside it is news.
-    let whole = fork.and_then(|fork| named[..=fork].iter().position(|&at| is_opaque(at)));
+    let whole = fork.and_then(|fork| (fixed_steps..=fork).find(|&depth| is_opaque(named[depth])));
     let fork = whole.or(fork);
     let trunk = &named[..fork.map_or(named.len(), |depth| depth + 1)];
 
@@ -76,7 +119,7 @@ pub fn describe(heap: &Heap<'_>, tree: &Tree, root: usize, start: &str, opaque: 
     if fork.is_some() && whole.is_none() {
         let at = trunk[steps];
         let branches: Vec<usize> = (tree.children(at).filter(|&child| tree.bytes(child) > 0))
-            .sorted_by_key(|&child| std::cmp::Reverse(tree.bytes(child)))
+            .sorted_by_key(|&child| Reverse(tree.bytes(child)))
             .collect();
         if let Some(range) = index_range(object(at), branches.iter().map(|&child| object(child))) {
             path.push_str(&range);

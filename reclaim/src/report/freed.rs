@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::Holder;
-use super::page::{Page, Row, size};
+use super::page::{Page, Row, Tone, size};
 use crate::heap::Buffer;
 use crate::place::{MIB, Place};
 
@@ -96,7 +96,7 @@ impl Report {
         for (at, change) in self.devices.iter().filter(is_shown).enumerate() {
             page.heading(self.summary(change, at == 0));
         }
-        page.rows(self.dropped.iter().map(|item| item.row(usual_place)));
+        page.rows(self.dropped.iter().map(|item| item.row(usual_place).tone(Tone::Reclaimable)));
         if !self.skipped.is_empty() {
             page.heading("Left alone");
             page.rows(self.skipped.iter().map(|item| item.row(usual_place)));
@@ -120,7 +120,7 @@ impl Report {
         if !held.is_empty() || !self.overhead.is_empty() {
             page.heading("Still held");
             page.rows_up_to(LISTED_HOLDERS, held);
-            page.rows(self.overhead.iter().map(|item| item.row(usual_place)));
+            page.rows(self.overhead.iter().map(|item| item.row(usual_place).tone(Tone::Native)));
         }
         page.notes(&self.notes);
         page.command(self.next.as_deref());

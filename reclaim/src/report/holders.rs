@@ -3,7 +3,7 @@
 use itertools::Itertools;
 
 use super::Item;
-use super::page::{Page, Row, size};
+use super::page::{Page, Row, Tone, size};
 use crate::place::{MIB, Place};
 
 const NAMED_SHARERS: usize = 3;
@@ -12,6 +12,12 @@ data! {
     /// Bytes that a holder has in common with another.
     pub struct Share {
         pub name: String,
+        pub bytes: u64,
+    }
+
+    /// One of the places inside a holder where its bytes are.
+    pub struct Branch {
+        pub path: String,
         pub bytes: u64,
     }
 
@@ -25,6 +31,7 @@ data! {
         pub shared_bytes: u64,
         pub shared_with: Vec<Share>,
         pub path: String,
+        pub branches: Vec<Branch>,
         pub state: Option<&'static str>,
         pub advice: Option<String>,
     }
@@ -48,7 +55,7 @@ data! {
         pub next: Option<String>,
     }
 }
-parts!(Share, Holder, Total);
+parts!(Share, Branch, Holder, Total);
 result!(Holders);
 
 impl Holder {
@@ -68,11 +75,24 @@ impl Holder {
             }
         });
         let place = (Some(self.device) != usual_place).then(|| self.device.to_string());
-        Row::new(self.bytes, &self.path)
-            .detail(place)
-            .detail(self.state)
-            .detail(sharing)
-            .detail(self.advice.as_ref())
+        let branches =
+            self.branches.iter().map(|branch| Row::new(branch.bytes, &branch.path).code());
+        let shares = (self.shared_with.iter())
+            .map(|share| Row::new(share.bytes, format!("shared with {}", share.name)));
+        let listed_bytes: u64 = self.branches.iter().map(|branch| branch.bytes).sum();
+        let rest = (listed_bytes > 0 && self.bytes >= listed_bytes + MIB)
+            .then(|| Row::new(self.bytes - listed_bytes, "the rest"));
+        let is_reclaimable = matches!(self.kind, "hidden" | "garbage");
+        Row {
+            folded: branches.chain(rest).chain(shares).collect(),
+            ..Row::new(self.bytes, &self.path)
+        }
+        .code()
+        .tone(if is_reclaimable { Tone::Reclaimable } else { Tone::InUse })
+        .detail(place)
+        .detail(self.state)
+        .detail(sharing)
+        .detail(self.advice.as_ref())
     }
 }
 
@@ -112,7 +132,7 @@ impl Holders {
                     .iter()
                     .chain([&unexplained])
                     .filter(|item| item.bytes >= MIB)
-                    .map(|item| item.row(Some(place))),
+                    .map(|item| item.row(Some(place)).tone(Tone::Unknown)),
             );
         }
         page.notes(&self.notes);

@@ -51,6 +51,7 @@ macro_rules! result {
 
 mod allocators;
 mod freed;
+mod history;
 mod holders;
 pub mod html;
 mod oom;
@@ -60,6 +61,7 @@ pub mod text;
 
 pub use allocators::{Allocator, Allocators};
 pub use freed::{Change, Item, Report};
-pub use holders::{Holder, Holders, Share, Total};
+pub use history::{Cell, CellMemory, Growth, History};
+pub use holders::{Branch, Holder, Holders, Share, Total};
 pub use oom::OomNote;
 pub use status::{FrameworkUse, GpuStatus, HostStatus, OtherProcess, Status};

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use super::page::Page;
+use super::page::{Page, Tone};
 use super::{Holder, Item};
 use crate::place::MIB;
 
@@ -43,7 +43,12 @@ impl OomNote {
         let mut page = Page::default();
         if !self.reclaimable.is_empty() {
             page.heading("Out of memory. %vram free would give back");
-            page.rows(self.reclaimable.iter().take(LISTED).map(|item| item.row(None)));
+            page.rows(
+                self.reclaimable
+                    .iter()
+                    .take(LISTED)
+                    .map(|item| item.row(None).tone(Tone::Reclaimable)),
+            );
         }
         if !self.held.is_empty() {
             page.heading(if self.reclaimable.is_empty() {

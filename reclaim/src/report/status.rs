@@ -1,6 +1,6 @@
 //! Where each GPU's memory is.
 
-use super::page::{Block, Page, Row, size};
+use super::page::{Block, Page, Row, Tone, size};
 
 const COMMAND_CHARS: usize = 80;
 
@@ -106,8 +106,10 @@ impl GpuStatus {
                 details: split(|used| used.tensor_bytes),
                 ..Row::new(self.tensor_bytes, "tensors")
             },
-            Row { details: split(|used| used.cache_bytes), ..Row::new(self.cache_bytes, "cache") },
-            Row::new(self.native_bytes.unwrap_or(0), "CUDA context and native code"),
+            Row { details: split(|used| used.cache_bytes), ..Row::new(self.cache_bytes, "cache") }
+                .tone(Tone::Reclaimable),
+            Row::new(self.native_bytes.unwrap_or(0), "CUDA context and native code")
+                .tone(Tone::Native),
         ];
         let others = self.processes.iter().map(|process| {
             let command: String = process
@@ -121,10 +123,11 @@ impl GpuStatus {
                 ..Row::new(0, format!("PID {} {command}", process.pid).trim_end())
             };
             row.detail(process.is_child.then_some("started by this kernel"))
+                .tone(Tone::OtherProcess)
         });
         let last = [
-            Row::new(self.unattributed_bytes, rest),
-            Row::new(self.free_bytes.unwrap_or(0), "free"),
+            Row::new(self.unattributed_bytes, rest).tone(Tone::Unknown),
+            Row::new(self.free_bytes.unwrap_or(0), "free").tone(Tone::Free),
         ];
         own.into_iter().chain(others).chain(last).filter(|row| row.bytes != Some(0)).collect()
     }

@@ -2,12 +2,15 @@
 
 use itertools::Itertools;
 
-use super::page::{Block, Page, Row, size};
+use super::page::{Block, Column, Page, Row, scale, size};
+
+const BAR_CHARS: u64 = 20;
 
 pub fn render(page: &Page) -> String {
     let lines = page.blocks.iter().flat_map(|block| match block {
         Block::Heading(text) => vec![text.clone()],
         Block::Rows(rows) | Block::Parts(rows) => rows.iter().map(line).collect(),
+        Block::Chart(columns) => chart(columns),
         Block::Note(text) => vec![format!("Note: {text}")],
         Block::Command(text) => vec![format!("Next: {text}")],
     });
@@ -21,6 +24,17 @@ fn line(row: &Row) -> String {
         format!("   ({})", row.details.join("; "))
     };
     format!("{:>11}  {}{details}", row.bytes.map(size).unwrap_or_default(), row.label)
+}
+
+fn chart(columns: &[Column]) -> Vec<String> {
+    let (scale, width) = (scale(columns), BAR_CHARS as usize);
+    let chars = |bytes: u64| ((bytes * BAR_CHARS + scale / 2) / scale) as usize;
+    let line = |column: &Column| {
+        let (solid, peak) = (chars(column.bytes), chars(column.peak_bytes));
+        let bar = format!("{:░<peak$}", "█".repeat(solid));
+        format!("{:>5} {bar:width$} {}", column.tick, column.caption)
+    };
+    columns.iter().map(line).collect()
 }
 
 /// Spells out control characters, so that a name from the user's data cannot steer the terminal.

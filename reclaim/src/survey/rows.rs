@@ -9,14 +9,15 @@ use rustc_hash::FxHashMap;
 use super::Survey;
 use crate::frameworks::torch::{MODULE, TENSOR};
 use crate::frameworks::{self, Notes};
-use crate::heap::{HolderId, Node, SetId, describe};
+use crate::heap::{HolderId, Kind, Node, SetId, Tree, branches, describe};
 use crate::notebook::Role;
 use crate::place::{MIB, Place};
-use crate::report::{Holder, Share};
+use crate::report::{Branch, Holder, Share};
 
 /// Each path costs a search from its holder, so only the largest holders get one.
 const ROWS_WITH_PATHS: usize = 20;
 const LISTED_SHARERS: usize = 8;
+const OPAQUE: [Kind; 2] = [MODULE, TENSOR];
 
 /// A survey's holders, seen as they will be once some are gone.
 pub struct Listing<'a, 'py> {
@@ -75,6 +76,7 @@ impl<'a, 'py> Listing<'a, 'py> {
                 shared_bytes: bytes - alone_bytes,
                 shared_with: Vec::new(),
                 path: holder.name.clone(),
+                branches: Vec::new(),
                 state: None,
                 advice: None,
             };
@@ -134,6 +136,7 @@ impl<'a, 'py> Listing<'a, 'py> {
 
         let tree = survey.tree(id, |node, buffer| buffer.place == place && (self.counts)(node));
         row.path = survey.path(id, &tree);
+        row.branches = survey.branches(id, &tree);
         let heaviest_buffer = tree.heaviest(tree.roots()).and_then(|root| tree.spine(root).last());
         row.state = heaviest_buffer.and_then(|at| survey.heap.buffer(tree.nodes()[at])?.away);
         if row.bytes >= MIB && survey.holder(id).role != Role::Hidden {
@@ -148,16 +151,24 @@ impl<'a, 'py> Listing<'a, 'py> {
 
 impl Survey<'_> {
     /// The way from a holder to most of the bytes in its `tree`.
-    pub fn path(&self, id: HolderId, tree: &crate::heap::Tree) -> String {
-        let holder = self.holder(id);
-        let Some(root) = tree.heaviest(tree.roots()) else { return holder.name.clone() };
+    pub fn path(&self, id: HolderId, tree: &Tree) -> String {
+        match self.start(id, tree) {
+            Some((root, name)) => describe(&self.heap, tree, root, name, &OPAQUE),
+            None => self.holder(id).name.clone(),
+        }
+    }
+
+    fn branches(&self, id: HolderId, tree: &Tree) -> Vec<Branch> {
+        let found = self
+            .start(id, tree)
+            .map(|(root, name)| branches(&self.heap, tree, root, name, &OPAQUE));
+        found.into_iter().flatten().map(|(path, bytes)| Branch { path, bytes }).collect()
+    }
+
+    /// The heaviest root of a holder's tree, and how a path from there begins.
+    fn start(&self, id: HolderId, tree: &Tree) -> Option<(usize, &str)> {
+        let (holder, root) = (self.holder(id), tree.heaviest(tree.roots())?);
         let entry = holder.entries.iter().find(|entry| entry.object == tree.nodes()[root]);
-        describe(
-            &self.heap,
-            tree,
-            root,
-            entry.and_then(|entry| entry.label.as_ref()).unwrap_or(&holder.name),
-            &[MODULE, TENSOR],
-        )
+        Some((root, entry.and_then(|entry| entry.label.as_ref()).unwrap_or(&holder.name)))
     }
 }

@@ -4,33 +4,44 @@ use pyo3::prelude::*;
 
 use super::api::started_cuda;
 use crate::error::survivable;
-use crate::frameworks::{Caution, Notes, Usage};
+use crate::frameworks::{Caution, Gauge, Notes, Usage};
 use crate::place::Place;
 
 pub fn usage(py: Python<'_>) -> PyResult<Vec<Usage>> {
-    let Some(cuda) = started_cuda(py)? else { return Ok(Vec::new()) };
     // A pluggable allocator keeps its own count, and ours is read in `variants`.
     if crate::allocators::is_pluggable(py)? {
         return Ok(Vec::new());
     }
-    let mut usages = Vec::new();
+    let mut usages: Vec<Usage> = gauges(py)?.into_iter().map(|gauge| gauge.usage).collect();
+    usages.retain(|usage| usage.live_bytes + usage.cached_bytes > 0);
+    super::segments::move_host_share(py, &mut usages)?;
+    Ok(usages)
+}
+
+pub fn gauges(py: Python<'_>) -> PyResult<Vec<Gauge>> {
+    let Some(cuda) = started_cuda(py)? else { return Ok(Vec::new()) };
+    let mut gauges = Vec::new();
     for device in 0..cuda.call_method0("device_count")?.extract()? {
         let stats = cuda.call_method1("memory_stats_as_nested_dict", (device,))?;
-        let current = |name: &str| {
-            stats.get_item(name)?.get_item("all")?.get_item("current")?.extract::<u64>()
+        let read = |name: &str, count: &str| {
+            stats.get_item(name)?.get_item("all")?.get_item(count)?.extract::<u64>()
         };
         let (live_bytes, reserved_bytes) =
-            (current("allocated_bytes")?, current("reserved_bytes")?);
-        if reserved_bytes > 0 {
-            usages.push(Usage {
-                place: Place::Gpu(device),
-                live_bytes,
-                cached_bytes: reserved_bytes.saturating_sub(live_bytes),
+            (read("allocated_bytes", "current")?, read("reserved_bytes", "current")?);
+        // Only torch's own cache keeps these sums. Other backends leave them at zero.
+        let sum = |name| read(name, "allocated").ok().filter(|&bytes| bytes > 0);
+        let peak_bytes = read("allocated_bytes", "peak").ok();
+        if reserved_bytes > 0 || peak_bytes > Some(0) {
+            let cached_bytes = reserved_bytes.saturating_sub(live_bytes);
+            gauges.push(Gauge {
+                usage: Usage { place: Place::Gpu(device), live_bytes, cached_bytes },
+                peak_bytes,
+                ever_allocated_bytes: sum("allocated_bytes"),
+                ever_reserved_bytes: sum("reserved_bytes"),
             });
         }
     }
-    super::segments::move_host_share(py, &mut usages)?;
-    Ok(usages)
+    Ok(gauges)
 }
 
 pub fn trim(py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {

@@ -13,7 +13,7 @@ pub mod segments;
 
 use pyo3::prelude::*;
 
-use super::{BoxedInspector, Caution, Framework, Notes, Overhead, Registration, Usage};
+use super::{BoxedInspector, Caution, Framework, Gauge, Notes, Overhead, Registration, Usage};
 use crate::heap::{HolderId, Node};
 use crate::notebook::Slot;
 use crate::place::{Amounts, Place};
@@ -35,6 +35,10 @@ impl Framework for PyTorch {
 
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
         caches::usage(py)
+    }
+
+    fn gauges(&self, py: Python<'_>) -> PyResult<Vec<Gauge>> {
+        caches::gauges(py)
     }
 
     fn trim(&self, py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {
