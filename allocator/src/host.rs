@@ -23,6 +23,6 @@ pub fn room(locked_bytes: usize) -> usize {
 }
 
 /// What is available, less a share for Python and the rest of the machine.
-fn spare(total: u64, available: u64) -> u64 {
+pub fn spare(total: u64, available: u64) -> u64 {
     available.saturating_sub((total / 10).clamp(512 << 20, 8 << 30))
 }

@@ -13,7 +13,9 @@ mod history;
 mod machine;
 mod notebook;
 mod place;
+mod progress;
 mod survey;
+mod transfer;
 
 use pyo3::prelude::*;
 
@@ -23,8 +25,10 @@ mod _core {
     use crate::actions::{
         free::{free_all, track},
         holders::holders,
+        moves::{park, restore, spill},
         oom::oom_note,
         release::release,
+        retry::retry_on_oom,
         scope::Scope,
         status::status,
     };

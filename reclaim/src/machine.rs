@@ -16,6 +16,13 @@ pub struct Ram {
     pub resident_bytes: u64,
 }
 
+impl Ram {
+    /// What a move may take, which leaves a share for Python and the rest of the machine.
+    pub fn room_bytes(&self) -> u64 {
+        vramreclaim_allocator::host::spare(self.total_bytes, self.available_bytes)
+    }
+}
+
 pub fn ram() -> PyResult<Ram> {
     let mut system = System::new().map_err(|error| {
         ReclaimError::new_err(format!("could not read the machine's memory: {error}"))

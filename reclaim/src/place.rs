@@ -24,6 +24,13 @@ impl Place {
         matches!(self, Self::Gpu(_))
     }
 
+    pub fn gpu(self) -> Option<u32> {
+        match self {
+            Self::Gpu(index) => Some(index),
+            _ => None,
+        }
+    }
+
     /// The name in results, which is torch's.
     pub fn device_name(self) -> String {
         match self {

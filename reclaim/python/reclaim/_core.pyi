@@ -1,10 +1,12 @@
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from os import PathLike
 from types import TracebackType
-from typing import Any, Literal, final
+from typing import Any, Generic, Literal, TypeVar, final, overload
 
 from typing_extensions import Self
 
 __version__: str
+_T = TypeVar("_T")
 
 class ReclaimError(RuntimeError):
     """An action could not be done. The message says why, and what to do."""
@@ -39,6 +41,7 @@ class Report(_Result):
     seconds: float
     devices: list[Change]
     dropped: list[Item]
+    moved: list[Item]
     skipped: list[Item]
     affected: list[str]
     held: list[Holder]
@@ -204,7 +207,7 @@ class scope:
 def status() -> Status:
     """Where each GPU's memory is, and the host's."""
 
-def free_all(dry_run: bool = False) -> Report:
+def free_all(dry_run: bool = False, compact: bool = False) -> Report:
     """Gives back all the memory that no variable needs."""
 
 def holders(target: object = None) -> Holders:
@@ -213,6 +216,34 @@ def holders(target: object = None) -> Holders:
 def release(*targets: object, dry_run: bool = False) -> Report:
     """Deletes the variables and frees their memory, whoever else holds it."""
 
+def park(
+    *targets: object,
+    to: Literal["auto", "ram", "disk"] | str = "auto",
+    folder: str | PathLike[str] | None = None,
+    force: bool = False,
+) -> Report:
+    """Moves tensors off the GPU, to RAM or disk. With no target, all that are on a GPU."""
+
+def spill(*targets: object, force: bool = False) -> Report:
+    """Moves tensors to host memory, where they stay usable CUDA tensors."""
+
+def restore(*targets: object, force: bool = False) -> Report:
+    """Brings parked or spilled memory back to where it was. With no target, all of it."""
+
+class _Retrying(Generic[_T]):
+    batch_size: int | None
+    def __call__(self, *arguments: Any, **keywords: Any) -> _T: ...
+
+@overload
+def retry_on_oom(
+    function: Callable[..., _T], /, *, batch_size: int | str | None = None, floor: int = 1
+) -> _Retrying[_T]:
+    """When the function runs out of memory, calls it again with half the batch size."""
+
+@overload
+def retry_on_oom(
+    size: int | None = None, /, *, batch_size: int | str | None = None, floor: int = 1
+) -> Callable[[Callable[..., _T]], _Retrying[_T]]: ...
 def track(*targets: object) -> None:
     """Marks variables for the next ``free_all()`` to delete."""
 

@@ -10,6 +10,7 @@ from vramreclaim._syntax import VARIABLE, Argument, subcommand
 
 NAMES = Argument("names", nargs="+", metavar=VARIABLE, help="variables")
 OPTIONAL_NAMES = Argument("names", nargs="*", metavar=VARIABLE, help="variables")
+FORCE = Argument("--force", action="store_true", help="move although a CUDA graph is alive")
 DRY_RUN = Argument("-n", "--dry-run", action="store_true", help="only predict; change nothing")
 
 
@@ -22,14 +23,18 @@ def status() -> object:
     return reclaim.status()
 
 
-@subcommand(DRY_RUN, aliases=["free_all"])
-def free(dry_run: bool) -> object:
+@subcommand(
+    DRY_RUN,
+    Argument("--compact", action="store_true", help="also move small tensors that pin the cache"),
+    aliases=["free_all"],
+)
+def free(dry_run: bool, compact: bool) -> object:
     """Give back all that no variable needs.
 
     Drops the last traceback, large old outputs and caches, and lists each one. Your variables
     stay. %debug cannot open a traceback that was dropped.
     """
-    return reclaim.free_all(dry_run)
+    return reclaim.free_all(dry_run, compact)
 
 
 @subcommand(OPTIONAL_NAMES, aliases=["holders"])
@@ -71,6 +76,42 @@ def scope(keep: list[str] | None, cell: str) -> object:
     with reclaim.scope(keep) as block:
         run_in_place(get_ipython(), cell)
     return block.report
+
+
+@subcommand(
+    OPTIONAL_NAMES,
+    Argument("--to", default="auto", suggestions=["auto", "ram", "disk"], help="auto, ram or disk"),
+    Argument("--folder", help="where files go; they vanish with the kernel"),
+    FORCE,
+)
+def park(names: list[str], to: str, folder: str | None, force: bool) -> object:
+    """Move variables off the GPU, to RAM or disk.
+
+    %vram park model               RAM while there is room, then disk
+    %vram park                     all that is on a GPU
+    %vram park table --to disk     host data too, which stays usable
+    """
+    return reclaim.park(*names, to=to, folder=folder, force=force)
+
+
+@subcommand(NAMES, FORCE)
+def spill(names: list[str], force: bool) -> object:
+    """Move variables to host memory, where they stay usable CUDA tensors.
+
+    The GPU reads them over the bus, which suits what it reads once a step.
+
+      %vram spill optimizer
+    """
+    return reclaim.spill(*names, force=force)
+
+
+@subcommand(OPTIONAL_NAMES, FORCE, aliases=["unpark"])
+def restore(names: list[str], force: bool) -> object:
+    """Bring parked or spilled variables back to where they were.
+
+    With no name, all of them.
+    """
+    return reclaim.restore(*names, force=force)
 
 
 @subcommand(

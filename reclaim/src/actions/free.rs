@@ -27,14 +27,17 @@ fn tracked() -> MutexGuard<'static, BTreeSet<String>> {
 
 /// Gives back all the memory that no variable needs.
 #[pyfunction]
-#[pyo3(signature = (dry_run=false))]
-pub fn free_all(py: Python<'_>, dry_run: bool) -> PyResult<Report> {
+#[pyo3(signature = (dry_run=false, compact=false))]
+pub fn free_all(py: Python<'_>, dry_run: bool, compact: bool) -> PyResult<Report> {
     guarded(|| {
         let mut run = Run::begin(Notebook::current(py)?, dry_run)?;
         if !run.is_halted() {
             let names = tracked().clone();
             sweep(&mut run, &|name| names.contains(name), false)?;
             tracked().retain(|name| dry_run || !names.contains(name));
+            if compact && !dry_run {
+                super::compact::compact(&mut run)?;
+            }
         }
         run.finish()
     })

@@ -1,12 +1,16 @@
 //! The public functions. Each goes one way: walk, plan, act, collect, trim, confirm, report.
 
 mod collect;
+mod compact;
 pub mod free;
 pub mod holders;
+mod manifest;
 mod meter;
+pub mod moves;
 pub mod oom;
 mod plan;
 pub mod release;
+pub mod retry;
 mod run;
 pub mod scope;
 pub mod status;

@@ -12,7 +12,7 @@ use super::run::Run;
 use crate::error::{guarded, survivable};
 use crate::frameworks::torch::gate::{Aliases, Change, Gate};
 use crate::frameworks::torch::{STORAGE, Torch, models, rebind};
-use crate::heap::reflect::imported;
+
 use crate::heap::{HolderId, Node};
 use crate::notebook::{Notebook, Role, Target};
 use crate::place::MIB;
@@ -57,10 +57,8 @@ struct Release<'a, 'py> {
 
 impl<'a, 'py> Release<'a, 'py> {
     fn new(survey: &'a Survey<'py>, targets: &'a [Target<'py>]) -> Self {
-        let is_named =
-            |name: &str| targets.iter().flat_map(|target| &target.names).any(|named| named == name);
         Self {
-            variables: survey.variables(is_named).collect(),
+            variables: survey.variables_of(targets),
             reach: survey.reach_of(targets),
             label: targets.iter().map(Target::label).unique().join(", "),
             survey,
@@ -79,7 +77,7 @@ impl<'a, 'py> Release<'a, 'py> {
         }
         let mut plan =
             Plan::new(survey, &self.variables, |node| self.reach.contains(node as usize), 1);
-        let torch = imported(py, "torch").map(|_| Torch::new(py)).transpose()?;
+        let torch = Torch::if_imported(py)?;
         let taken = match &torch {
             Some(torch) => self.take_storages(torch, &mut plan, &mut run.report)?,
             None => Vec::new(),
@@ -115,11 +113,8 @@ impl<'a, 'py> Release<'a, 'py> {
             self.targets.iter().filter_map(|target| heap.node_of(&target.object)).collect_vec();
         let property = models::property(survey, torch, &nodes, &self.variables);
         for (storage, model) in property.shared.into_iter().unique_by(|shared| shared.0) {
-            let owner = survey
-                .holders_of(model)
-                .find(|holder| holder.role != Role::Hidden && !self.is_named(&holder.name));
             report.skip(
-                format!("{} shares it", owner.map_or("another model", |owner| &owner.name)),
+                format!("{} shares it", models::owner(survey, model, &self.variables)),
                 heap.buffer(storage),
             );
         }
@@ -137,7 +132,7 @@ impl<'a, 'py> Release<'a, 'py> {
         for storage in wanted {
             match gate.check(storage)? {
                 Ok(aliases) => {
-                    affected.push(survey.ownership.set(storage));
+                    affected.push(storage);
                     plan.doom(storage);
                     taken.push(aliases);
                 }
@@ -147,17 +142,7 @@ impl<'a, 'py> Release<'a, 'py> {
                 }
             }
         }
-        let others = affected
-            .into_iter()
-            .unique()
-            .flat_map(|set| survey.ownership.members(set))
-            .sorted()
-            .dedup();
-        let others = others.filter(|&&id| !plan.drops(id)).map(|&id| survey.holder(id));
-        report.affected = others
-            .filter(|holder| holder.role == Role::Variable)
-            .map(|holder| holder.name.clone())
-            .collect();
+        report.affected = survey.variables_holding(affected, |id| !plan.drops(id));
         Ok(taken)
     }
 
@@ -199,9 +184,5 @@ impl<'a, 'py> Release<'a, 'py> {
             ));
             run.report.next = Some(survey.notebook.command("release", &names));
         }
-    }
-
-    fn is_named(&self, name: &str) -> bool {
-        self.variables.iter().any(|&id| self.survey.holder(id).name == name)
     }
 }

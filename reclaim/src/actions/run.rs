@@ -3,12 +3,15 @@
 use std::cmp::Reverse;
 use std::time::Instant;
 
+use bytesize::ByteSize;
 use pyo3::prelude::*;
 
 use super::collect::Collection;
+use super::compact::compaction_gain;
 use super::meter::Reading;
 use super::plan::Plan;
 use crate::error::survivable;
+use crate::frameworks::torch::segments;
 use crate::frameworks::{self, Caution, Notes};
 use crate::gpu::driver::{self, Context};
 use crate::notebook::{Notebook, Slot, Target};
@@ -41,7 +44,7 @@ impl<'py> Run<'py> {
             notes,
             started,
             before,
-            caution: Caution::default(),
+            caution: Caution { unsurveyed: true, ..Caution::default() },
             forecast: Amounts::default(),
         })
     }
@@ -55,6 +58,15 @@ impl<'py> Run<'py> {
         let survey = Survey::take(&self.notebook, targets, &mut self.notes)?;
         self.caution = Caution::of(&survey);
         Ok(survey)
+    }
+
+    pub fn survey_variables(&mut self, targets: &[Target<'py>]) -> PyResult<Survey<'py>> {
+        Survey::of_variables(&self.notebook, targets, &mut self.notes)
+    }
+
+    /// For memory that leaves `place` by other means than a dropped reference.
+    pub fn expect(&mut self, place: Place, bytes: u64) {
+        self.forecast.add(place, bytes);
     }
 
     /// Writes the plan into the report. `otherwise` names memory that no dropped reference held.
@@ -104,13 +116,10 @@ impl<'py> Run<'py> {
     }
 
     pub fn finish(mut self) -> PyResult<Report> {
-        let places = self.before.places();
+        let (py, places) = (self.notebook.names.py(), self.before.places());
         let is_real = !self.report.dry_run && !self.is_halted();
         let after = if is_real {
-            Some(
-                self.trim()
-                    .and_then(|()| Reading::take(self.notebook.names.py(), &mut self.notes))?,
-            )
+            Some(self.trim().and_then(|()| Reading::take(py, &mut self.notes))?)
         } else {
             None
         };
@@ -120,9 +129,12 @@ impl<'py> Run<'py> {
             report.dropped.iter().filter(|item| item.device == place).map(|item| item.bytes).sum()
         };
         let change = |&place: &Place| match &after {
-            Some(after) => {
-                after.change_since(&before, place, dropped_at(&report, place), &mut notes)
-            }
+            Some(after) => after.change_since(
+                &before,
+                place,
+                dropped_at(&report, place) + self.forecast.at(place),
+                &mut notes,
+            ),
             None => before.predicted(place, self.forecast.at(place)),
         };
         report.devices = places.iter().map(change).collect();
@@ -149,9 +161,20 @@ impl<'py> Run<'py> {
                 .filter(|cache| cache.1 == place)
                 .map(|cache| cache.2)
                 .sum();
-            report.overhead.extend(
-                (pinned >= MIB).then(|| Item::new("cache between live tensors", place, pinned)),
-            );
+            if pinned >= MIB {
+                let gain = if pinned >= segments::WORTH_COMPACTING_BYTES {
+                    compaction_gain(py, place)?
+                } else {
+                    0
+                };
+                let detail = (gain > 0).then(|| {
+                    format!("free_all(compact=True) would give back up to {}", ByteSize(gain))
+                });
+                report.overhead.push(Item {
+                    detail,
+                    ..Item::new("cache between live tensors", place, pinned)
+                });
+            }
             report.overhead.extend(
                 last.native_bytes(place)
                     .map(|bytes| Item::new("CUDA context and native code", place, bytes)),

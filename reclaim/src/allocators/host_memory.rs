@@ -1,26 +1,20 @@
 //! Host memory that a GPU can use like its own.
-#![allow(dead_code, reason = "for the spill action")]
 
 use vramreclaim_allocator::{Result, segments};
 
 /// It is subject to the same cap as the variants' host memory. Only the device may touch it.
 pub struct MappedHostMemory {
     address: usize,
-    len: usize,
 }
 
 impl MappedHostMemory {
     /// Takes `len` bytes, rounded up to 2 MiB, for the device with this CUDA index.
     pub fn new(device: u32, len: usize) -> Result<Self> {
-        segments::allocate_on_host(device as i32, len).map(|address| Self { address, len })
+        segments::allocate_on_host(device as i32, len).map(|address| Self { address })
     }
 
     pub fn address(&self) -> usize {
         self.address
-    }
-
-    pub fn len(&self) -> usize {
-        self.len
     }
 }
 

@@ -19,7 +19,6 @@ use crate::error::{ReclaimError, guarded};
 use crate::frameworks::Notes;
 use crate::report::{Allocator, Allocators};
 use arguments::{DEFAULT, Name, VramLimit};
-#[allow(unused_imports, reason = "for the spill action")]
 pub use host_memory::MappedHostMemory;
 pub use library::Library;
 use selection::Choice;

@@ -140,6 +140,8 @@ inventory::collect!(Registration);
 pub struct Caution {
     pub captured_graph: bool,
     pub busy_thread: bool,
+    /// No full walk was made, so either may be true.
+    pub unsurveyed: bool,
 }
 
 impl Caution {
@@ -148,6 +150,7 @@ impl Caution {
             captured_graph: active(survey.heap.py())
                 .any(|framework| framework.has_captured_graph(survey)),
             busy_thread: survey.has_busy_thread(),
+            unsurveyed: false,
         }
     }
 }

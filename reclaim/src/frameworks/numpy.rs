@@ -8,6 +8,7 @@ use super::{BoxedInspector, Framework, Registration};
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::place::Place;
+use crate::transfer::{arrays, away::PARKED};
 
 pub const ARRAY: Kind = "numpy array";
 static BASE: Link = Link { label: "", native: false };
@@ -61,7 +62,10 @@ impl<'py> Inspector<'py> for Arrays<'py> {
         let (bytes, borrowed) = (self.nbytes.get(array)?.extract()?, !base.is_none());
         let place = if raw::is_a(&base, &self.mapping) { Place::Disk } else { Place::Host };
         let (address, bytes) = if borrowed || bytes >= LOCATED_FROM_BYTES { self.extent(array, bytes)? } else { (0, bytes) };
-        found.buffer(Buffer { borrowed, ..Buffer::new(place, address, bytes) });
+        found.buffer(match !borrowed && arrays::is_parked(address) {
+            true => Buffer { away: Some(PARKED), ..Buffer::new(Place::Disk, address, bytes) },
+            false => Buffer { borrowed, ..Buffer::new(place, address, bytes) },
+        });
 
         let dtype = self.dtype.get(array)?;
         if !borrowed && dtype.getattr(intern!(array.py(), "hasobject"))?.is_truthy()? {

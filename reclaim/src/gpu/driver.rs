@@ -20,6 +20,8 @@ macro_rules! call {
     }};
 }
 
+pub(crate) use call;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("CUDA has not started in this process")]
@@ -123,6 +125,13 @@ fn has_context(index: u32) -> Result<bool> {
     // SAFETY: the pointers are to locals.
     unsafe { call!(cuDevicePrimaryCtxGetState(handle(index)?, &mut flags, &mut active)) }?;
     Ok(active != 0)
+}
+
+/// Whether this host address is pinned or mapped for a device.
+pub fn knows_address(address: usize) -> bool {
+    let (mut kind, wanted) = (0u32, sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE);
+    // SAFETY: that attribute is 32 bits wide, and the address is only looked up.
+    unsafe { call!(cuPointerGetAttribute((&raw mut kind).cast(), wanted, address as u64)) }.is_ok()
 }
 
 /// A device's existing primary context, current on this thread until it is dropped.

@@ -11,6 +11,7 @@ use super::graph::Adjacency;
 use super::raw::Objects;
 use super::{Buffer, Findings, Heap, Inspector, Kind, Link, Node, overlap};
 use crate::error::{ReclaimError, survivable};
+use crate::progress::Progress;
 
 /// Nodes traversed together, so that their referents can be fetched ahead of need.
 const BATCH: usize = 512;
@@ -32,13 +33,16 @@ pub struct Walk<'py> {
     stack_references: Vec<Node>,
     /// How many of `links` and `buffers` have their edge in `forward`.
     placed: (usize, usize),
+    progress: Progress,
 }
 
 impl<'py> Walk<'py> {
-    /// `boundaries` are traversed but never entered: a path through one belongs to no one.
+    /// No edge leads into `walls` or `boundaries`: a path through one belongs to no one. Edges
+    /// lead out of boundaries only.
     pub fn new(
         py: Python<'py>,
         inspectors: Vec<Box<dyn Inspector<'py> + 'py>>,
+        walls: &[Bound<'py, PyAny>],
         boundaries: &[Bound<'py, PyAny>],
         budget_bytes: u64,
     ) -> Self {
@@ -48,9 +52,11 @@ impl<'py> Walk<'py> {
             })
             .unzip();
         let mut objects = Objects::new(py, patterns);
-        for boundary in boundaries {
-            objects.intern(boundary);
-        }
+        let mut forward = Adjacency::new();
+        walls.iter().for_each(|wall| _ = objects.intern(wall));
+        (0..objects.len()).for_each(|_| forward.end_row());
+        objects.claimed.clear();
+        boundaries.iter().for_each(|boundary| _ = objects.intern(boundary));
         Self {
             boundaries: objects.len() as Node,
             objects,
@@ -58,7 +64,8 @@ impl<'py> Walk<'py> {
             claims,
             // Node and edge numbers are 32 bits wide.
             budget_bytes: (budget_bytes as usize).min(u32::MAX as usize * BYTES_PER_EDGE / 2),
-            forward: Adjacency::new(),
+            forward,
+            progress: Progress::objects("Looking for tensors"),
             buffers: Vec::new(),
             kinds: Vec::new(),
             links: Vec::new(),
@@ -81,13 +88,16 @@ impl<'py> Walk<'py> {
         self.add(object).inspect(|&node| self.stack_references.push(node))
     }
 
-    /// Walks from all that was added, then from what else the collector tracks: garbage, and
+    /// Walks from all that was added, then adds what else the collector tracks: garbage, and
     /// objects that only native code holds.
-    pub fn finish(mut self) -> PyResult<Heap<'py>> {
-        let py = self.objects.py();
-        let everything = py.import("gc")?.getattr("get_objects")?;
+    pub fn add_the_rest(&mut self) -> PyResult<()> {
         self.drain()?;
-        self.objects.intern_rest(&everything.call0()?.cast_into::<PyList>()?);
+        let everything = self.objects.py().import("gc")?.call_method0("get_objects")?;
+        self.objects.intern_rest(&everything.cast_into::<PyList>()?);
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> PyResult<Heap<'py>> {
         self.drain()?;
         self.objects.shrink();
 
@@ -113,6 +123,7 @@ impl<'py> Walk<'py> {
         while self.forward.rows() < self.objects.len() {
             let end = self.objects.len().min(self.forward.rows() + BATCH);
             self.inspect_claimed()?;
+            self.progress.set(end as u64);
             self.objects.py().check_signals()?;
             self.traverse_up_to(end)?;
         }

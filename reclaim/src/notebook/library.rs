@@ -17,15 +17,15 @@ pub fn gather<'py>(notebook: &Notebook<'py>, roots: &mut Roots<'py>) -> PyResult
         let (Some(name), Some(globals)) = (text(&name), raw::instance_dict(&module)) else {
             continue;
         };
-        roots.boundaries.push(module);
+        roots.modules.push(module);
         if taken.insert(globals.as_ptr()) {
             let mut root = Root::new(Role::Library, name);
-            roots.boundaries.push(globals.clone().into_any());
+            roots.modules.push(globals.clone().into_any());
             root.add(globals.into_any(), None);
             roots.roots.push(root);
         }
     }
-    roots.boundaries.push(modules.into_any());
+    roots.modules.push(modules.into_any());
     Ok(())
 }
 

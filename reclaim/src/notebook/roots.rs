@@ -77,6 +77,8 @@ pub struct Roots<'py> {
     /// Namespaces and the shell's own objects. Nearly everything leads to them, so a path that
     /// went through one would make every variable hold every tensor.
     pub boundaries: Vec<Bound<'py, PyAny>>,
+    /// Modules and their globals, which are boundaries too.
+    pub modules: Vec<Bound<'py, PyAny>>,
 }
 
 impl<'py> Roots<'py> {

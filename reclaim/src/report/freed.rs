@@ -39,6 +39,7 @@ data! {
         pub seconds: f64,
         pub devices: Vec<Change>,
         pub dropped: Vec<Item>,
+pub moved: Vec<Item>,
         pub skipped: Vec<Item>,
         pub affected: Vec<String>,
         pub held: Vec<Holder>,
@@ -93,7 +94,17 @@ impl Report {
             self.headline().any(|shown| shown.device == change.device)
                 || change.freed_bytes >= NOTABLE_HOST_BYTES
         };
-        for (at, change) in self.devices.iter().filter(is_shown).enumerate() {
+        for item in &self.moved {
+            page.heading(format!(
+                "{} {} {} {}",
+                item.name,
+                size(item.bytes),
+                if item.device == Place::Host { "in" } else { "on" },
+                item.device
+            ));
+        }
+        let is_news = |change: &&Change| self.moved.is_empty() || change.freed_bytes >= MIB;
+        for (at, change) in self.devices.iter().filter(is_shown).filter(is_news).enumerate() {
             page.heading(self.summary(change, at == 0));
         }
         page.rows(self.dropped.iter().map(|item| item.row(usual_place).tone(Tone::Reclaimable)));
@@ -102,10 +113,10 @@ impl Report {
             page.rows(self.skipped.iter().map(|item| item.row(usual_place)));
         }
         if !self.affected.is_empty() {
-            page.heading(if self.dry_run {
-                "Would be left with released tensors"
-            } else {
-                "Left with released tensors"
+            page.heading(match (self.moved.is_empty(), self.dry_run) {
+                (false, _) => "These hold some of what moved",
+                (true, true) => "Would be left with released tensors",
+                (true, false) => "Left with released tensors",
             });
             page.rows(
                 self.affected.iter().map(|name| Row { label: name.clone(), ..Row::default() }),

@@ -2,8 +2,10 @@
 
 mod attribution;
 mod rows;
+mod threads;
 
 use fixedbitset::FixedBitSet;
+use itertools::Itertools;
 use pyo3::prelude::*;
 
 use crate::frameworks::{self, Notes};
@@ -11,6 +13,14 @@ use crate::heap::{Buffer, Heap, HolderId, Node, Ownership, Tree, Walk};
 use crate::machine;
 use crate::notebook::{Entry, Notebook, Role, Root, Roots, Slot, Target};
 pub use rows::Listing;
+pub use threads::ThreadReach;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Extent {
+    Everything,
+    AfterCell,
+    Variables,
+}
 
 pub type Holder<'py> = Root<'py, Node>;
 
@@ -31,35 +41,56 @@ impl<'py> Survey<'py> {
         targets: &[Target<'py>],
         notes: &mut Notes,
     ) -> PyResult<Self> {
-        Self::walk(notebook, targets, notes, |_| {})
+        Self::walk(notebook, targets, notes, Extent::Everything)
     }
 
     /// For a hook that runs as a cell ends, when the kernel's own frames still hold its result.
     pub fn after_cell(notebook: &Notebook<'py>, notes: &mut Notes) -> PyResult<Self> {
-        Self::walk(notebook, &[], notes, |roots| {
-            roots.roots.retain(|root| root.role != Role::Caller)
-        })
+        Self::walk(notebook, &[], notes, Extent::AfterCell)
+    }
+
+    /// Leaves out the libraries and the garbage, which are most of a kernel's objects.
+    pub fn of_variables(
+        notebook: &Notebook<'py>,
+        targets: &[Target<'py>],
+        notes: &mut Notes,
+    ) -> PyResult<Self> {
+        Self::walk(notebook, targets, notes, Extent::Variables)
     }
 
     fn walk(
         notebook: &Notebook<'py>,
         targets: &[Target<'py>],
         notes: &mut Notes,
-        adjust: fn(&mut Roots<'py>),
+        extent: Extent,
     ) -> PyResult<Self> {
         let py = notebook.names.py();
         let inspectors =
             frameworks::ask(py, notes, "inspect its objects", |framework| framework.inspector(py))?;
         let paused = crate::heap::raw::CollectorPause::new(py);
-        let mut roots = Roots::gather(notebook)?;
-        adjust(&mut roots);
-        let Roots { roots, boundaries } = roots;
+        let Roots { mut roots, mut boundaries, modules: mut walls } = Roots::gather(notebook)?;
+        if extent != Extent::Variables {
+            boundaries.append(&mut walls);
+        }
+        roots.retain(|root| match extent {
+            Extent::Everything => true,
+            Extent::AfterCell => root.role != Role::Caller,
+            Extent::Variables => root.role != Role::Library,
+        });
         let budget_bytes = machine::ram()?.available_bytes / 2;
-        let mut walk =
-            Walk::new(py, inspectors.into_iter().flatten().collect(), &boundaries, budget_bytes);
+        let mut walk = Walk::new(
+            py,
+            inspectors.into_iter().flatten().collect(),
+            &walls,
+            &boundaries,
+            budget_bytes,
+        );
         let mut holders: Vec<_> = roots.into_iter().map(|root| enrol(root, &mut walk)).collect();
         for target in targets {
             walk.add_from_stack(&target.object);
+        }
+        if extent != Extent::Variables {
+            walk.add_the_rest()?;
         }
         let heap = walk.finish()?;
         drop(paused);
@@ -117,9 +148,25 @@ impl<'py> Survey<'py> {
         Tree::grow(&self.heap, &self.ownership, self.holder(id).nodes(), counts)
     }
 
-    /// Whether another thread may be in the middle of a framework call.
-    pub fn has_busy_thread(&self) -> bool {
-        self.holders.iter().any(|holder| holder.role == Role::Thread { busy: true })
+    pub fn variables_of(&self, targets: &[Target<'py>]) -> Vec<HolderId> {
+        let is_named =
+            |name: &str| targets.iter().flat_map(|target| &target.names).any(|named| named == name);
+        self.variables(is_named).collect()
+    }
+
+    /// The names of the variables that hold any of `buffers`, among those that `counts`.
+    pub fn variables_holding(
+        &self,
+        buffers: impl IntoIterator<Item = Node>,
+        counts: impl Fn(HolderId) -> bool,
+    ) -> Vec<String> {
+        let sets = buffers.into_iter().map(|node| self.ownership.set(node)).unique();
+        let ids = sets.flat_map(|set| self.ownership.members(set)).copied().sorted().dedup();
+        let holders = ids.filter(|&id| counts(id)).map(|id| self.holder(id));
+        holders
+            .filter(|holder| holder.role == Role::Variable)
+            .map(|holder| holder.name.clone())
+            .collect()
     }
 }
 

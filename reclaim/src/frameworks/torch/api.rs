@@ -8,7 +8,7 @@ use pyo3::sync::PyOnceLock;
 use rustc_hash::FxHashMap;
 
 use crate::heap::raw;
-use crate::heap::reflect::Getter;
+use crate::heap::reflect::{Getter, imported};
 use crate::heap::{Heap, Node};
 
 /// A context manager that has been entered, and is left when this is dropped.
@@ -56,6 +56,10 @@ impl<'py> Torch<'py> {
             methods: RefCell::default(),
             _quiet: [dispatch, functions],
         })
+    }
+
+    pub fn if_imported(py: Python<'py>) -> PyResult<Option<Self>> {
+        imported(py, "torch").map(|_| Self::new(py)).transpose()
     }
 
     pub fn get(
@@ -137,4 +141,11 @@ impl<'py> Torch<'py> {
 pub fn started_cuda(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
     let cuda = py.import("torch")?.getattr("cuda")?;
     Ok(cuda.call_method0("is_initialized")?.is_truthy()?.then_some(cuda))
+}
+
+/// Whether `torch.cuda.graph` has been used, so that a library may be keeping a graph.
+pub fn has_ever_captured(py: Python<'_>) -> bool {
+    let stream = imported(py, "torch.cuda.graphs")
+        .and_then(|graphs| graphs.getattr("graph").ok()?.getattr("default_capture_stream").ok());
+    stream.is_some_and(|stream| !stream.is_none())
 }

@@ -55,7 +55,7 @@ pub fn trim(py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()
         notes.add(
             "cuBLAS workspaces and cuFFT plans were kept, because another thread may be using them",
         );
-    } else {
+    } else if !caution.unsurveyed {
         steps.push((
             "cuBLAS workspaces",
             native.call_method0("_cuda_clearCublasWorkspaces").map(drop),

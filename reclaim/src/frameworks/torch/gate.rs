@@ -3,7 +3,6 @@
 //! A storage may be changed only if the walk accounts for every reference to it and to its
 //! tensors. Anything left over could be holding the address, and would read freed memory.
 
-use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 use pyo3::prelude::*;
 
@@ -11,8 +10,8 @@ use super::inspect::DATA;
 use super::{TENSOR, Torch};
 use crate::heap::Node;
 use crate::heap::reflect::class_name;
-use crate::notebook::{Role, Target};
-use crate::survey::Survey;
+use crate::notebook::Target;
+use crate::survey::{Survey, ThreadReach};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Change {
@@ -33,8 +32,7 @@ pub struct Gate<'a, 'py> {
     change: Change,
     /// The caller's stack holds these, in a way that cannot be counted.
     passed: Vec<Node>,
-    /// What each other thread could touch while the change is under way.
-    threads: Vec<(&'a str, FixedBitSet)>,
+    threads: ThreadReach<'a>,
 }
 
 impl<'a, 'py> Gate<'a, 'py> {
@@ -44,17 +42,7 @@ impl<'a, 'py> Gate<'a, 'py> {
         targets: &[Target<'py>],
         change: Change,
     ) -> Self {
-        // A move lets go of the GIL while it copies, so a waiting thread may wake and write.
-        let is_a_risk =
-            |role| matches!(role, Role::Thread { busy } if busy || change == Change::Move);
-        let threads = (survey.holders.iter().filter(|holder| is_a_risk(holder.role)))
-            .map(|thread| {
-                (
-                    thread.name.as_str(),
-                    survey.reach(thread.nodes().chain(thread.mentions.iter().copied())),
-                )
-            })
-            .collect();
+        let threads = survey.threads_that_may_touch(change == Change::Move);
         let passed = targets
             .iter()
             .filter(|target| target.passed_itself)
@@ -100,10 +88,8 @@ impl<'a, 'py> Gate<'a, 'py> {
                 None => format!("a {} holds the storage itself", class_name(heap.object(parent))),
             }));
         }
-        if let Some((thread, _)) =
-            self.threads.iter().find(|(_, reach)| reach.contains(node as usize))
-        {
-            return Ok(Some(format!("{thread} may be using it; stop that thread first")));
+        if let Some(reason) = self.threads.obstacle(node) {
+            return Ok(Some(reason));
         }
         let handle = storage.getattr("_cdata")?;
         // One of the count is the storage's Python object.

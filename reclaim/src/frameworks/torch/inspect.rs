@@ -9,9 +9,11 @@ use pyo3::types::{PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
 use super::Torch;
+use super::home::Home;
 use crate::heap::reflect::{Getter, type_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::place::Place;
+use crate::transfer::away;
 
 pub const TENSOR: Kind = "torch tensor";
 /// Torch keeps one Python object for each storage, so that object stands for the buffer.
@@ -39,6 +41,8 @@ pub struct Tensors<'py> {
     storage_device: Getter<'py>,
     function: Bound<'py, PyAny>,
     counts_native_owner: bool,
+    /// Looking for a mark gives a storage a `__dict__`, so it is done only if there are marks.
+    something_is_away: bool,
     /// For each type of autograd node, its attributes that hold tensors.
     saved_names: RefCell<FxHashMap<usize, Rc<[Bound<'py, PyString>]>>>,
 }
@@ -65,6 +69,7 @@ impl<'py> Tensors<'py> {
             storage_device: Getter::new(&storage, "device")?,
             counts_native_owner: torch.counts_native_owner()?,
             saved_names: RefCell::default(),
+            something_is_away: !away::totals().is_empty(),
             storage,
             function,
             torch,
@@ -122,7 +127,10 @@ impl<'py> Tensors<'py> {
         // A wrapper subclass has a size but no memory.
         let address: usize = call(intern!(py, "data_ptr"))?.extract()?;
         if address != 0 {
-            let buffer = Buffer::new(place, address, call(intern!(py, "nbytes"))?.extract()?);
+            let mut buffer = Buffer::new(place, address, call(intern!(py, "nbytes"))?.extract()?);
+            if let Some(home) = self.something_is_away.then(|| Home::of(storage)).flatten() {
+                (buffer.place, buffer.away) = (home.get().away.place, Some(home.get().away.state));
+            }
             found.buffer(Buffer {
                 borrowed: !call(intern!(py, "resizable"))?.is_truthy()?,
                 ..buffer

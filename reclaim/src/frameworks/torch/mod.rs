@@ -5,10 +5,13 @@ mod api;
 mod caches;
 mod compiler;
 pub mod gate;
+mod home;
 mod inspect;
 mod knots;
+pub mod lodging;
 pub mod models;
 pub mod rebind;
+pub mod relocate;
 pub mod segments;
 
 use pyo3::prelude::*;
@@ -18,7 +21,7 @@ use crate::heap::{HolderId, Node};
 use crate::notebook::Slot;
 use crate::place::{Amounts, Place};
 use crate::survey::Survey;
-pub use api::Torch;
+pub use api::{Torch, has_ever_captured};
 pub use inspect::{MODULE, STORAGE, TENSOR};
 
 struct PyTorch;

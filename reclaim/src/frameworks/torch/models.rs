@@ -1,13 +1,15 @@
 //! What a target *is*, as opposed to what it refers to: the storages that `release` may take
 //! from under other holders.
 
+use std::cell::LazyCell;
+
 use indexmap::IndexMap;
 use itertools::Itertools;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::inspect::{DATA, GRAD, MODULE, OPTIMIZER};
+use super::inspect::{DATA, FUNCTION, GRAD, MODULE, NODE, OPTIMIZER};
 use super::{TENSOR, Torch};
 use crate::heap::reflect::own_attribute;
 use crate::heap::{Heap, HolderId, Node, raw};
@@ -53,17 +55,15 @@ pub fn property<'py>(
     // A gradient and an optimizer's state go with their parameter; an optimizer is its state.
     let parameters: FxHashSet<Node> = owned.iter().copied().collect();
     owned.extend(parameters.iter().filter_map(|&tensor| heap.linked(tensor, &GRAD)));
-    for optimizer in heap.all(OPTIMIZER) {
-        let entries = own_attribute(heap.object(optimizer), "state")
-            .and_then(|state| state.cast_into::<PyDict>().ok());
-        for (parameter, state) in entries.into_iter().flatten() {
-            if targets.contains(&optimizer)
-                || heap.node_of(&parameter).is_some_and(|node| parameters.contains(&node))
-            {
-                owned.extend(values(heap, Some(state)).filter(|&node| heap.is(node, TENSOR)));
-            }
-        }
-    }
+    owned.extend(
+        optimizer_state(
+            heap,
+            |optimizer| targets.contains(&optimizer),
+            |tensor| parameters.contains(&tensor),
+        )
+        .into_iter()
+        .filter(|&node| heap.is(node, TENSOR)),
+    );
 
     let mut covered: IndexMap<Node, u64> = IndexMap::new();
     for tensor in owned.into_iter().flat_map(|tensor| with_inner(heap, tensor)).sorted().dedup() {
@@ -90,6 +90,98 @@ pub fn property<'py>(
         .map(|entry| entry.0)
         .collect();
     property
+}
+
+/// The buffers that a move takes: all that the targets contain, and whatever only they hold.
+/// An optimizer does not contain its parameters, nor a tensor its autograd graph.
+pub fn contents(
+    survey: &Survey<'_>,
+    targets: &[Node],
+    named: &[HolderId],
+    spares_other_models: bool,
+) -> Property {
+    let heap = &survey.heap;
+    // What a class holds belongs to all its instances.
+    let is_inside =
+        |node| survey.ownership.enters(heap, node) && !heap.object(node).is_instance_of::<PyType>();
+    let is_contained =
+        |node| is_inside(node) && !matches!(heap.kind(node), Some(NODE | FUNCTION | OPTIMIZER));
+    let starts = || targets.iter().copied().filter(|&node| !heap.is_boundary(node));
+    let containers = || starts().filter(|&node| !heap.is(node, OPTIMIZER));
+    let (reached, contained) =
+        (heap.reach(starts(), is_inside), heap.reach(containers(), is_contained));
+
+    let models = heap.all(MODULE).filter(|&node| contained.contains(node as usize)).collect_vec();
+    let in_other_models = match spares_other_models && !models.is_empty() {
+        true => other_models(survey, &models, &models.iter().copied().collect(), named),
+        false => FxHashMap::default(),
+    };
+    let shared = in_other_models
+        .iter()
+        .map(|(&storage, &model)| (storage, model))
+        .filter(|shared| contained.contains(shared.0 as usize));
+
+    // A shared parameter keeps its gradient and its optimizer state with it.
+    let is_ours = |node| {
+        is_contained(node)
+            && heap
+                .linked(node, &DATA)
+                .is_none_or(|storage| !in_other_models.contains_key(&storage))
+    };
+    let ours = heap.reach(containers(), is_ours);
+    let state = optimizer_state(
+        heap,
+        |optimizer| reached.contains(optimizer as usize),
+        |tensor| ours.contains(tensor as usize),
+    );
+    let state = heap.reach(state, is_ours);
+
+    let is_only_ours = |node| {
+        let is_ours = |&id: &HolderId| {
+            named.contains(&id)
+                || matches!(survey.holder(id).role, Role::Hidden | Role::Garbage | Role::Native)
+        };
+        reached.contains(node as usize) && survey.ownership.holders(node).iter().all(is_ours)
+    };
+    let buffers = heap.buffers().map(|(node, _)| node);
+    let storages = buffers.filter(|&node| {
+        ours.contains(node as usize) || state.contains(node as usize) || is_only_ours(node)
+    });
+    Property { storages: storages.collect(), shared: shared.sorted().collect() }
+}
+
+/// What to call a model that another shares weights with.
+pub fn owner<'a>(survey: &'a Survey<'_>, model: Node, named: &[HolderId]) -> &'a str {
+    let others = survey
+        .ownership
+        .holders(model)
+        .iter()
+        .filter(|id| !named.contains(id))
+        .map(|&id| survey.holder(id));
+    others
+        .filter(|holder| holder.role != Role::Hidden)
+        .map(|holder| holder.name.as_str())
+        .next()
+        .unwrap_or("another model")
+}
+
+/// The state entries of each optimizer that is `whole`, and of each parameter that is `chosen`.
+fn optimizer_state(
+    heap: &Heap<'_>,
+    whole: impl Fn(Node) -> bool,
+    chosen: impl Fn(Node) -> bool,
+) -> Vec<Node> {
+    let mut found = Vec::new();
+    for optimizer in heap.all(OPTIMIZER) {
+        let entries = own_attribute(heap.object(optimizer), "state")
+            .and_then(|state| state.cast_into::<PyDict>().ok());
+        for (parameter, state) in entries.into_iter().flatten() {
+            if whole(optimizer) || heap.node_of(&parameter).is_some_and(&chosen) {
+                found.extend(values(heap, Some(state)));
+            }
+        }
+    }
+    found
 }
 
 pub fn optimizers<'py>(heap: &Heap<'py>) -> Vec<Bound<'py, PyAny>> {
@@ -119,16 +211,16 @@ fn other_models(
         .filter(|holder| holder.role == Role::Variable)
         .flat_map(|holder| holder.nodes())
         .collect();
-    let enters = |node| survey.ownership.enters(heap, node) && !models.contains(&node);
+    let targets: FxHashSet<Node> = models.iter().copied().collect();
+    let enters = |node| survey.ownership.enters(heap, node) && !targets.contains(&node);
     let live = heap.reach(
-        staying.iter().flat_map(|holder| holder.nodes()).filter(|node| !models.contains(node)),
+        staying.iter().flat_map(|holder| holder.nodes()).filter(|node| !targets.contains(node)),
         enters,
     );
-    let each_model = models
-        .iter()
-        .map(|&model| (model, descendants(heap, [model])))
-        .map(|(model, parts)| (model, all_storages(&parts), parts))
-        .collect_vec();
+    let each_model = LazyCell::new(|| {
+        let parts = models.iter().map(|&model| (model, descendants(heap, [model])));
+        parts.map(|(model, parts)| (model, all_storages(&parts), parts)).collect_vec()
+    });
 
     let mut found = FxHashMap::default();
     // A layer of the target counts as a model only if the user has given it a name.

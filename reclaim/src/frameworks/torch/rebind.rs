@@ -3,13 +3,17 @@
 //! Everything that can fail is done first. The step itself makes only native calls, and Python
 //! handles Ctrl-C only between bytecodes, so it cannot be split.
 
+use std::collections::hash_map::Entry;
+
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{IntoPyDict, PyDict};
+use rustc_hash::FxHashMap;
 
 use super::Torch;
 use super::api::Entered;
 use super::gate::Aliases;
 use crate::heap::reflect::own_attribute;
+use crate::place::Place;
 
 /// No real tensor has this shape, so native code that gets past the tombstone fails too.
 const TOMBSTONE_SHAPE: [usize; 7] = [0; 7];
@@ -29,9 +33,8 @@ pub fn entomb<'py>(
         set_class.call1((tensor, tombstone))?;
         set_class.call1((tensor, class))?;
     }
-    rebind(torch, aliases, |tensor| {
-        empty_like(torch, tensor, "cpu")?.call_method1("new_empty", (TOMBSTONE_SHAPE,))
-    })?;
+    Mover::new(torch)?
+        .rebind(aliases, Place::Host, |_, empty| torch.call("view", (empty, TOMBSTONE_SHAPE)))?;
     for tensor in &aliases.tensors {
         set_class.call1((tensor, tombstone))?;
         // A pending backward that saved this tensor now raises, and none accumulates into it.
@@ -44,38 +47,89 @@ pub fn entomb<'py>(
     Ok(())
 }
 
-fn rebind<'py>(
-    torch: &Torch<'py>,
-    aliases: &Aliases<'py>,
-    replacement: impl Fn(&Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>,
-) -> PyResult<()> {
-    let replacements = aliases.tensors.iter().map(|tensor| {
-        // The replacement passes on its inference flag, which comes from the mode it is made in.
-        let _mode = Entered::new(
-            torch
-                .native
-                .call_method1("_InferenceMode", (torch.call("is_inference", (tensor,))?,))?,
-        )?;
-        replacement(tensor)
-    });
-    let replacements = replacements.collect::<PyResult<Vec<_>>>()?;
-    // `.data` changes the C++ tensor in place, so autograd follows, and the version counter stays.
-    aliases
-        .tensors
-        .iter()
-        .zip(replacements)
-        .try_for_each(|(tensor, replacement)| torch.set(tensor, "data", replacement))
+pub struct Mover<'a, 'py> {
+    torch: &'a Torch<'py>,
+    empty: Bound<'py, PyAny>,
+    set_data: Bound<'py, PyAny>,
+    in_inference_mode: bool,
+    /// The keywords for `empty`, by dtype and place.
+    options: FxHashMap<(usize, Place), Bound<'py, PyDict>>,
 }
 
-fn empty_like<'py>(
-    torch: &Torch<'py>,
-    tensor: &Bound<'py, PyAny>,
-    device: impl IntoPyObject<'py>,
-) -> PyResult<Bound<'py, PyAny>> {
-    let options = PyDict::new(tensor.py());
-    options.set_item("dtype", torch.get(tensor, "dtype")?)?;
-    options.set_item("device", device)?;
-    torch.module.call_method("empty", (0,), Some(&options))
+impl<'a, 'py> Mover<'a, 'py> {
+    pub fn new(torch: &'a Torch<'py>) -> PyResult<Self> {
+        Ok(Self {
+            empty: torch.module.getattr("empty")?,
+            set_data: torch.tensor.getattr("data")?.getattr("__set__")?,
+            in_inference_mode: torch
+                .module
+                .call_method0("is_inference_mode_enabled")?
+                .is_truthy()?,
+            options: FxHashMap::default(),
+            torch,
+        })
+    }
+
+    /// Gives each tensor the same view of `storage`, which torch has on `device`.
+    pub fn move_to(
+        &mut self,
+        aliases: &mut Aliases<'py>,
+        storage: Bound<'py, PyAny>,
+        device: Place,
+    ) -> PyResult<()> {
+        let torch = self.torch;
+        self.rebind(aliases, device, |tensor, view| {
+            let (offset, strides) =
+                (torch.call("storage_offset", (tensor,))?, torch.call("stride", (tensor,))?);
+            torch.call("set_", (&view, &storage, offset, torch.get(tensor, "shape")?, strides))?;
+            for (flag, set_flag) in [("is_conj", "_set_conj"), ("is_neg", "_set_neg")] {
+                if torch.call(flag, (tensor,))?.is_truthy()? {
+                    torch.native.call_method1(set_flag, (&view, true))?;
+                }
+            }
+            Ok(view)
+        })?;
+        aliases.storage = storage;
+        Ok(())
+    }
+
+    /// `shape` turns an empty tensor of the same dtype, on `device`, into a tensor's replacement.
+    fn rebind(
+        &mut self,
+        aliases: &Aliases<'py>,
+        device: Place,
+        shape: impl Fn(&Bound<'py, PyAny>, Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>,
+    ) -> PyResult<()> {
+        let replacements = aliases.tensors.iter().map(|tensor| {
+            // The replacement passes on its inference flag, which comes from the mode it is made in.
+            let is_inference = self.torch.call("is_inference", (tensor,))?.is_truthy()?;
+            let mode = (is_inference != self.in_inference_mode)
+                .then(|| self.torch.native.call_method1("_InferenceMode", (is_inference,)));
+            let _mode = mode.map(|mode| Entered::new(mode?)).transpose()?;
+            shape(tensor, self.empty_like(tensor, device)?)
+        });
+        let replacements = replacements.collect::<PyResult<Vec<_>>>()?;
+        // `.data` changes the C++ tensor in place, so autograd follows, and the version counter stays.
+        aliases.tensors.iter().zip(replacements).try_for_each(|(tensor, replacement)| {
+            self.set_data.call1((tensor, replacement)).map(drop)
+        })
+    }
+
+    fn empty_like(
+        &mut self,
+        tensor: &Bound<'py, PyAny>,
+        device: Place,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let dtype = self.torch.get(tensor, "dtype")?;
+        let options = match self.options.entry((dtype.as_ptr().addr(), device)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let device = self.torch.module.call_method1("device", (device,))?;
+                new.insert([("dtype", dtype), ("device", device)].into_py_dict(tensor.py())?)
+            }
+        };
+        self.empty.call((0,), Some(options))
+    }
 }
 
 /// Takes released parameters out of an optimizer's state, so that the rest can still be saved.

@@ -14,6 +14,8 @@ use crate::survey::Survey;
 const WORKSPACE_BYTES: [u64; 4] = [32 * MIB, 8 * MIB + 128 * 1024, 128 * 1024, MIB];
 /// An expandable segment is unmapped in pages of at most this size.
 const PAGE_BYTES: u64 = 20 * MIB;
+/// Below this, the new segment that a survivor needs may be as large as the old.
+pub const WORTH_COMPACTING_BYTES: u64 = 24 * MIB;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -22,6 +24,7 @@ pub struct Segment {
     pub address: usize,
     pub total_size: u64,
     pub is_expandable: bool,
+    segment_pool_id: (u64, u64),
     pub blocks: Vec<Block>,
 }
 
@@ -32,6 +35,12 @@ pub struct Block {
     pub size: u64,
     pub requested_size: u64,
     state: String,
+}
+
+impl Segment {
+    pub fn live_bytes(&self) -> u64 {
+        self.blocks.iter().filter(|block| block.is_allocated()).map(|block| block.size).sum()
+    }
 }
 
 impl Block {
@@ -73,6 +82,23 @@ pub fn move_host_share(py: Python<'_>, usages: &mut Vec<Usage>) -> PyResult<()> 
 
 fn host_share(address: usize, bytes: u64) -> u64 {
     ledger::host_bytes_within(address, bytes as usize) as u64
+}
+
+/// The segments that a few small blocks keep from going back to the driver.
+pub fn sparse(py: Python<'_>) -> PyResult<Vec<Segment>> {
+    // An expandable segment gives back its free pages anyway, and a private pool is not ours.
+    let is_ordinary =
+        |segment: &Segment| !segment.is_expandable && segment.segment_pool_id == (0, 0);
+    let is_sparse = |segment: &Segment| {
+        segment.total_size - segment.live_bytes()
+            >= WORTH_COMPACTING_BYTES.max(segment.live_bytes())
+    };
+    Ok(segments(py)?
+        .unwrap_or_default()
+        .into_iter()
+        .filter(is_ordinary)
+        .filter(is_sparse)
+        .collect())
 }
 
 /// The storages that the walk found, by address.

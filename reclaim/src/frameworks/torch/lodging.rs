@@ -1,0 +1,183 @@
+//! New storages for tensors to move into: torch's own, on a file, or on host memory for a GPU.
+
+use std::fs::File;
+use std::sync::Arc;
+
+use memmap2::MmapMut;
+use pyo3::prelude::*;
+use pyo3::types::{IntoPyDict, PyDict};
+
+use super::Torch;
+use crate::allocators::{MappedHostMemory, to_python};
+use crate::place::Place;
+use crate::transfer::disk::Folder;
+use crate::transfer::{Memory, Shelves, Sink, pages};
+
+/// What torch's CUDA allocator gives, and kernels may count on.
+const ALIGNMENT: usize = 512;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Destination {
+    /// From torch's own allocator, for a GPU or the host.
+    Allocated(Place),
+    File,
+    /// Host memory that this GPU uses as its own.
+    Mapped(u32),
+}
+
+/// Room for a list of storages, all in one destination.
+pub enum Lodging<'py> {
+    Storages(Vec<(Bound<'py, PyAny>, Memory)>),
+    /// A file can be mapped only once it is written.
+    Files(Vec<File>, Shelves),
+}
+
+impl<'py> Lodging<'py> {
+    pub fn reserve(
+        torch: &Torch<'py>,
+        destination: Destination,
+        sizes: &[usize],
+        folder: &dyn Fn() -> PyResult<Folder>,
+    ) -> PyResult<Self> {
+        let shelves = || Shelves::pack(sizes.iter().copied(), ALIGNMENT);
+        match destination {
+            Destination::Allocated(place) => allocate(torch, place, sizes).map(Self::Storages),
+            Destination::Mapped(device) => {
+                map_for_device(torch, device, sizes, &shelves()).map(Self::Storages)
+            }
+            Destination::File => {
+                let (folder, shelves) = (folder()?, shelves());
+                Ok(Self::Files(
+                    shelves.sizes.iter().map(|_| folder.file()).collect::<PyResult<_>>()?,
+                    shelves,
+                ))
+            }
+        }
+    }
+
+    pub fn sink(&self, index: usize) -> Sink<'_> {
+        match self {
+            Self::Storages(storages) => Sink::Memory(storages[index].1),
+            Self::Files(files, shelves) => {
+                Sink::File { file: &files[shelves.spots[index].0], offset: shelves.spots[index].1 }
+            }
+        }
+    }
+
+    /// Call once the copy is complete.
+    pub fn into_storages(
+        self,
+        torch: &Torch<'py>,
+        sizes: &[usize],
+    ) -> PyResult<Vec<(Bound<'py, PyAny>, Memory)>> {
+        let (files, shelves) = match self {
+            Self::Storages(storages) => return Ok(storages),
+            Self::Files(files, shelves) => (files, shelves),
+        };
+        let py = torch.module.py();
+        let byte = py.import("ctypes")?.getattr("c_ubyte")?;
+        let map = |file| {
+            let mapping = pages::map_privately(file)?;
+            let address = mapping.as_ptr() as usize;
+            // The stable ABI for 3.10 has no buffer protocol, so ctypes lends its own.
+            let view = byte.mul(mapping.len())?.call_method1("from_address", (address,))?;
+            view.setattr("owner", MappedFile { _mapping: mapping })?;
+            Ok((view, address))
+        };
+        let views = files.iter().map(map).collect::<PyResult<Vec<_>>>()?;
+        let options = [("dtype", torch.module.getattr("uint8")?)].into_py_dict(py)?;
+        let storage = |(&(shelf, offset), bytes): (&(usize, usize), &usize)| {
+            options.set_item("offset", offset)?;
+            options.set_item("count", bytes)?;
+            let tensor =
+                torch.module.call_method("frombuffer", (&views[shelf].0,), Some(&options))?;
+            Ok((
+                torch.call("untyped_storage", (tensor,))?,
+                Memory { device: None, address: views[shelf].1 + offset },
+            ))
+        };
+        shelves.spots.iter().zip(sizes).map(storage).collect()
+    }
+}
+
+fn allocate<'py>(
+    torch: &Torch<'py>,
+    place: Place,
+    sizes: &[usize],
+) -> PyResult<Vec<(Bound<'py, PyAny>, Memory)>> {
+    let py = torch.module.py();
+    let class = torch.module.getattr("UntypedStorage")?;
+    // Its `__init__` is empty, but is Python code, in which Ctrl-C could strike.
+    let new = class.getattr("__new__")?;
+    let options = [("device", torch.module.call_method1("device", (place,))?)].into_py_dict(py)?;
+    let storage = |&bytes: &usize| {
+        let storage = new.call((&class, bytes), Some(&options))?;
+        let address = storage.call_method0(pyo3::intern!(py, "data_ptr"))?.extract()?;
+        // Under another pluggable allocator, torch does not notice a failed allocation.
+        if address == 0 {
+            return Err(pyo3::exceptions::PyMemoryError::new_err(format!(
+                "{place} is out of memory"
+            )));
+        }
+        if place == Place::Host {
+            pages::prefer_huge(address, bytes);
+        }
+        Ok((storage, Memory { device: place.gpu(), address }))
+    };
+    sizes.iter().map(storage).collect()
+}
+
+fn map_for_device<'py>(
+    torch: &Torch<'py>,
+    device: u32,
+    sizes: &[usize],
+    shelves: &Shelves,
+) -> PyResult<Vec<(Bound<'py, PyAny>, Memory)>> {
+    let segments = shelves
+        .sizes
+        .iter()
+        .map(|&bytes| MappedHostMemory::new(device, bytes).map(Arc::new).map_err(to_python));
+    let segments = segments.collect::<PyResult<Vec<_>>>()?;
+    let options = [("device", Place::Gpu(device))].into_py_dict(torch.module.py())?;
+    let storage = |(&(shelf, offset), &bytes): (&(usize, usize), &usize)| {
+        let address = segments[shelf].address() + offset;
+        let window = MappedWindow { _segment: Arc::clone(&segments[shelf]), address, bytes };
+        let storage = torch.call(
+            "untyped_storage",
+            (torch.module.call_method("as_tensor", (window,), Some(&options))?,),
+        )?;
+        if storage.call_method0("data_ptr")?.extract::<usize>()? != address {
+            return Err(crate::error::ReclaimError::new_err(
+                "nothing was moved: torch would not adopt host memory on this GPU",
+            ));
+        }
+        Ok((storage, Memory { device: Some(device), address }))
+    };
+    shelves.spots.iter().zip(sizes).map(storage).collect()
+}
+
+/// Kept alive by the storages that lie in it.
+#[pyclass(frozen, module = "reclaim")]
+struct MappedFile {
+    _mapping: MmapMut,
+}
+
+/// One storage's part of a segment. Torch keeps it alive for as long as that storage.
+#[pyclass(frozen, module = "reclaim")]
+struct MappedWindow {
+    _segment: Arc<MappedHostMemory>,
+    address: usize,
+    bytes: usize,
+}
+
+#[pymethods]
+impl MappedWindow {
+    #[getter]
+    fn __cuda_array_interface__<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let interface = [("typestr", "|u1")].into_py_dict(py)?;
+        interface.set_item("shape", (self.bytes,))?;
+        interface.set_item("data", (self.address, false))?;
+        interface.set_item("version", 2)?;
+        Ok(interface)
+    }
+}
