@@ -2,40 +2,13 @@
 
 from typing import Any
 
-from IPython.core.interactiveshell import ExecutionInfo, ExecutionResult
-from IPython.display import display, publish_display_data
-
 import reclaim
 from reclaim import _core
 from vramreclaim._completion import complete
+from vramreclaim._hooks import HOOKS
 from vramreclaim._magics import VramMagics, expand_question
 
 
-def explain_oom(result: ExecutionResult | None) -> None:
-    if result is None or result.error_in_exec is None:
-        return
-    try:
-        note = _core.oom_note(result.error_in_exec)
-    except (reclaim.ReclaimError, MemoryError):
-        return  # A second traceback would take the place of the one the user wants to debug.
-    if note is not None:
-        display(note)  # type: ignore[no-untyped-call]
-
-
-def before_cell(info: ExecutionInfo) -> None:
-    _core.before_cell(info)
-
-
-def after_cell(result: ExecutionResult | None) -> None:
-    if result is not None and (line := _core.after_cell(result)):
-        publish_display_data({"text/plain": line})  # type: ignore[no-untyped-call]
-
-
-HOOKS = [
-    ("pre_run_cell", before_cell),
-    ("post_run_cell", after_cell),
-    ("post_run_cell", explain_oom),
-]
 COMPLETED = ["%vram", "%%vram"]
 
 

@@ -41,7 +41,7 @@ def dispatch(words: list[str], cell: str | None) -> object:
     try:
         return command.run(**arguments)
     except (NameError, ValueError, reclaim.ReclaimError) as error:
-        # A traceback would replace the one that holds the memory, and end %debug.
+        # The message says what to do; a traceback would only bury it.
         raise UsageError(str(error)) from None
 
 

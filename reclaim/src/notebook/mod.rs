@@ -14,7 +14,7 @@ use pyo3::types::PyDict;
 use crate::heap::reflect::{imported, in_package, own_attribute, text};
 pub use library::is_installed;
 pub use roots::{Entry, Role, Root, Roots};
-pub use shell_state::LAST_TRACEBACK;
+pub use shell_state::{CELL_RESULT, LAST_TRACEBACK};
 pub use slot::Slot;
 pub use targets::{Target, split_names};
 

@@ -17,6 +17,7 @@ use crate::heap::reflect::{
 };
 
 pub const LAST_TRACEBACK: &str = "the last traceback";
+pub const CELL_RESULT: &str = "ExecutionResult";
 /// Colab keeps the last table it showed in module globals.
 const HOSTED_PACKAGE: &str = "google.colab";
 
@@ -230,7 +231,7 @@ impl<'py> Search<'py> {
                 {
                     Class::Debugger
                 }
-                true if class_name(object) == "ExecutionResult" => Class::CellResult,
+                true if class_name(object) == CELL_RESULT => Class::CellResult,
                 true => Class::Machinery,
                 false => Class::Other,
             }

@@ -7,11 +7,11 @@ use rustc_hash::FxHashMap;
 
 use super::Holder;
 use crate::frameworks::python::MEMOISED;
-use crate::heap::reflect::{own_attribute, text, type_text};
+use crate::heap::reflect::{class_name, own_attribute, text, type_text};
 use crate::heap::{Heap, HolderId, Node, Ownership};
-use crate::notebook::{Role, Slot, is_installed};
+use crate::notebook::{CELL_RESULT, Role, Slot, is_installed};
 
-pub fn attribute<'py>(heap: &Heap<'py>, holders: &mut Vec<Holder<'py>>) -> Ownership {
+pub fn attribute<'py>(heap: &Heap<'py>, holders: &mut Vec<Holder<'py>>, is_after_cell: bool) -> Ownership {
     holders.retain(|holder| {
         holder.role != Role::Library || holder.nodes().any(|node| heap.matters(node))
     });
@@ -26,6 +26,9 @@ pub fn attribute<'py>(heap: &Heap<'py>, holders: &mut Vec<Holder<'py>>) -> Owner
         holder.entries.retain(|entry| !private.contains(entry.object as usize));
     }
     holders.extend(caches);
+    if is_after_cell {
+        private.extend(cell_results(heap, holders).map(|node| node as usize));
+    }
 
     let entries =
         holders.iter().zip(0..).flat_map(|(holder, id)| holder.nodes().map(move |node| (node, id)));
@@ -50,6 +53,13 @@ pub fn attribute<'py>(heap: &Heap<'py>, holders: &mut Vec<Holder<'py>>) -> Owner
     ownership.claim_rest(heap, garbage.into_iter(), holders.len() as HolderId);
     holders.push(Holder::new(Role::Garbage, "garbage in reference cycles"));
     ownership
+}
+
+/// The shell's records of finished cells. If a cell awaited, the event loop holds its record too,
+/// but only until the kernel has replied.
+fn cell_results(heap: &Heap<'_>, holders: &[Holder<'_>]) -> impl Iterator<Item = Node> {
+    let hidden = holders.iter().filter(|holder| holder.role == Role::Hidden);
+    hidden.flat_map(Holder::nodes).filter(|&node| class_name(heap.object(node)) == CELL_RESULT)
 }
 
 /// The classes and functions that a module defines. What they hold is the module's, and not

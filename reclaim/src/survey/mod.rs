@@ -100,7 +100,7 @@ impl<'py> Survey<'py> {
             .filter(|holder| holder.role == Role::Library)
             .flat_map(Holder::nodes)
             .collect();
-        let ownership = attribution::attribute(&heap, &mut holders);
+        let ownership = attribution::attribute(&heap, &mut holders, extent == Extent::AfterCell);
         let mut survey = Self { notebook: notebook.clone(), heap, holders, ownership, libraries };
         frameworks::ask(py, notes, "name its caches", |framework| {
             framework.adopt_caches(&mut survey)
