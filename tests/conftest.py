@@ -15,6 +15,11 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("saved_tensors"):
+        import torch
+
+        if not hasattr(torch._C._autograd.SavedTensor, "data"):
+            pytest.skip("this torch cannot show a saved tensor without running its hooks")
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda:0", marks=pytest.mark.gpu)])

@@ -130,6 +130,7 @@ class GpuStatus(_Data):
 class HostStatus(_Data):
     process_bytes: int
     available_bytes: int
+    away: list[Item]
     total_bytes: int
     frameworks: list[FrameworkUse]
 

@@ -12,9 +12,11 @@ use crate::frameworks::torch::relocate::Cargo;
 use crate::frameworks::torch::{self, STORAGE, Torch, models};
 use crate::heap::{Buffer, Node};
 use crate::notebook::{Role, Target};
+use crate::place::{Amounts, Place};
 use crate::report::Item;
 use crate::survey::Survey;
-use crate::transfer::arrays::Array;
+use crate::transfer::arrays::{Array, SMALLEST_BYTES};
+use crate::transfer::away::SPILLED;
 
 /// Which buffers a move is about.
 pub struct Order<'a> {
@@ -93,9 +95,8 @@ impl<'py> Manifest<'py> {
         };
 
         let on_a_device = |&node: &Node| {
-            heap.buffer(node).is_some_and(|buffer| {
-                buffer.place.is_gpu() || buffer.away == Some(crate::transfer::away::SPILLED)
-            })
+            heap.buffer(node)
+                .is_some_and(|buffer| buffer.place.is_gpu() || buffer.away == Some(SPILLED))
         };
         if !order.force && Caution::of(survey).captured_graph && chosen.iter().any(on_a_device) {
             return Err(ReclaimError::new_err(
@@ -117,6 +118,7 @@ impl<'py> Manifest<'py> {
                         Err(reason)
                     }
                 },
+                (Some(ARRAY), _) if buffer.bytes < SMALLEST_BYTES => continue,
                 (Some(ARRAY), _) => match threads.obstacle(node) {
                     Some(reason) => Err(reason),
                     None => Array::check(heap.object(node), buffer)?
@@ -132,7 +134,7 @@ impl<'py> Manifest<'py> {
         let in_ram = taken
             .iter()
             .filter_map(|&node| heap.buffer(node))
-            .filter(|buffer| buffer.place == crate::place::Place::Host);
+            .filter(|buffer| buffer.place == Place::Host);
         this.host_bytes = in_ram.map(|buffer| buffer.bytes).sum();
         if !targets.is_empty() {
             this.affected = survey.variables_holding(taken, |id| !named.contains(&id));
@@ -145,9 +147,9 @@ impl<'py> Manifest<'py> {
     }
 
     /// A line for each place that the cargo is bound for.
-    pub fn items(&self, verb: &str, arrays_to: crate::place::Place) -> Vec<Item> {
+    pub fn items(&self, verb: &str, arrays_to: Place) -> Vec<Item> {
         let cargo = self.cargo.iter().map(|cargo| (cargo.place(), cargo.bytes as u64));
-        let amounts: crate::place::Amounts =
+        let amounts: Amounts =
             cargo.chain(self.arrays.iter().map(|array| (arrays_to, array.bytes))).collect();
         amounts.iter().map(|(place, bytes)| Item::new(verb, place, bytes)).collect()
     }

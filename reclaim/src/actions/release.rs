@@ -138,7 +138,7 @@ impl<'a, 'py> Release<'a, 'py> {
                 }
                 Err(reason) => {
                     plan.spare(storage);
-                    report.skip(reason, heap.buffer(storage));
+                    report.skip(reason, heap.enclosing_buffer(storage));
                 }
             }
         }

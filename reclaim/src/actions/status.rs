@@ -8,7 +8,8 @@ use crate::frameworks::{self, Notes, Usage};
 use crate::gpu::{self, Gpu};
 use crate::machine;
 use crate::place::Place;
-use crate::report::{FrameworkUse, GpuStatus, HostStatus, OtherProcess, Status};
+use crate::report::{FrameworkUse, GpuStatus, HostStatus, Item, OtherProcess, Status};
+use crate::transfer::away;
 
 /// Where each GPU's memory is, and the host's.
 #[pyfunction]
@@ -26,6 +27,10 @@ pub fn status(py: Python<'_>) -> PyResult<Status> {
             available_bytes: ram.available_bytes,
             total_bytes: ram.total_bytes,
             frameworks: uses_at(&usages, Place::Host),
+            away: away::totals()
+                .into_iter()
+                .map(|(state, place, bytes)| Item::new(state, place, bytes))
+                .collect(),
         };
         Ok(Status { gpus, host, notes: notes.into_lines() })
     })

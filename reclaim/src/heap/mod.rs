@@ -100,6 +100,11 @@ impl<'py> Heap<'py> {
         found.ok().map(|at| &self.buffers[at].1)
     }
 
+    /// The node's own buffer, or the one that it lies inside.
+    pub fn enclosing_buffer(&self, node: Node) -> Option<&Buffer> {
+        self.buffer(node).or_else(|| self.buffer(*self.children(node).last()?))
+    }
+
     pub fn kind(&self, node: Node) -> Option<Kind> {
         let found = self.kinds.binary_search_by_key(&node, |entry| entry.0);
         found.ok().map(|at| self.kinds[at].1)

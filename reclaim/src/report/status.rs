@@ -1,5 +1,6 @@
 //! Where each GPU's memory is.
 
+use super::Item;
 use super::page::{Block, Page, Row, Tone, size};
 
 const COMMAND_CHARS: usize = 80;
@@ -42,6 +43,7 @@ data! {
         pub available_bytes: u64,
         pub total_bytes: u64,
         pub frameworks: Vec<FrameworkUse>,
+        pub away: Vec<Item>,
     }
 
     /// The result of `status()`.
@@ -85,6 +87,7 @@ impl Status {
                 .iter()
                 .map(|used| Row::new(used.tensor_bytes + used.cache_bytes, used.name)),
         );
+        page.rows(host.away.iter().map(|item| item.row(None)));
         page.notes(&self.notes);
         page
     }

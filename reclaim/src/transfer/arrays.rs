@@ -20,7 +20,7 @@ use crate::transfer::pages::{self, Overlay};
 use crate::transfer::{self, Job, Memory, Pace, Shelves, Sink};
 
 /// Each array costs a mapping, of which a process may have some 65,000.
-const SMALLEST_BYTES: u64 = MIB / 4;
+pub const SMALLEST_BYTES: u64 = MIB / 4;
 
 struct Parked {
     overlay: Overlay,
@@ -49,9 +49,7 @@ pub struct Array<'py> {
 impl<'py> Array<'py> {
     pub fn check(object: &Bound<'py, PyAny>, buffer: &Buffer) -> PyResult<Result<Self, String>> {
         let is_plain = object.get_type().is(object.py().import("numpy")?.getattr("ndarray")?);
-        Ok(if buffer.bytes < SMALLEST_BYTES {
-            Err("arrays too small to be worth a file".into())
-        } else if buffer.borrowed || !is_plain {
+        Ok(if buffer.borrowed || !is_plain {
             Err("an array subclass, or an array on another object's memory; np.array(it) makes a plain one".into())
         } else if object.getattr("dtype")?.getattr("hasobject")?.is_truthy()? {
             Err("an array of Python objects".into())

@@ -79,12 +79,12 @@ impl<'a, 'py> Gate<'a, 'py> {
     ) -> PyResult<Option<String>> {
         let (heap, storage) = (&self.survey.heap, self.survey.heap.object(node));
         let Some(buffer) = heap.buffer(node) else {
-            return Ok(Some("it lies in memory that another array owns".into()));
+            return Ok(Some("another array shares its address".into()));
         };
         if let Some(parent) = other_parent {
             return Ok(Some(match heap.kind(parent) {
                 Some(TENSOR) => "it is part of a sparse tensor".into(),
-                Some(kind) => format!("a {kind} borrows its address"),
+                Some(kind) => format!("a {kind} shares its address"),
                 None => format!("a {} holds the storage itself", class_name(heap.object(parent))),
             }));
         }

@@ -1,0 +1,176 @@
+"""free_all(): what it drops, what it keeps, and what it says."""
+
+import gc
+import json
+import subprocess
+import sys
+
+import pytest
+
+import reclaim
+from shells import MiB
+
+FAILING_STEP = """
+def step():
+    activations = block(8)
+    raise torch.OutOfMemoryError("CUDA out of memory")
+"""
+
+LEAKS = {
+    "an old output": ["block()", "1", "2", "3"],
+    "an output inside a container": ["{'rows': [block()]}"],
+    "an output whose name was deleted": ["block()", "del _1\nOut.clear()"],
+    "a cycle": ["loop = [block()]\nloop.append(loop)\ndel loop"],
+    "a cycle that an output holds": ["loop = [block()]\nloop.append(loop)\nloop", "del loop"],
+    "a loss and its graph": [
+        "watch(nn.Linear(1024, 1024).to(DEVICE))(block(1).view(-1, 1024)).sum()"
+    ],
+    "an object array": [
+        "import numpy as np\ntable = np.empty(2, object)\ntable[1] = [block()]\ntable",
+        "del table",
+    ],
+    "typing's cache": [
+        "import typing\nclass Assets: table = block()\ntyping.Optional[Assets];",
+        "del Assets",
+    ],
+    "a weight tied to its gradient": [
+        "net = watch(nn.Linear(1024, 1024, bias=False).to(DEVICE))",
+        "net(torch.ones(2, 1024, device=DEVICE)).square().sum().backward(create_graph=True)",
+        "net",
+        "del net",
+    ],
+    "the compiler's cache": [
+        "net = watch(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU()).to(DEVICE))",
+        "net[0].register_forward_hook(lambda _, __, out, net=net: out * net.training);",
+        "torch.compile(net, backend='eager')(torch.ones(2, 1024, device=DEVICE));",
+        "del net",
+    ],
+}
+
+
+@pytest.mark.parametrize("leak", LEAKS)
+def test_frees_what_only_hidden_references_hold(book, device, leak):
+    for cell in LEAKS[leak]:
+        book.run(cell)
+    assert book.alive() > 0
+    reclaim.free_all()
+    assert book.alive() == 0
+
+
+def test_drops_the_last_traceback_and_names_its_locals(book, device):
+    book.run(FAILING_STEP + "step()", raises="OutOfMemoryError")
+    report = reclaim.free_all()
+    item = next(item for item in report.dropped if item.name == "the last traceback")
+    assert (item.device, item.bytes, item.detail) == (device, 8 * MiB, "step(): activations")
+    assert book.alive() == 0 and not hasattr(sys, "last_traceback")
+
+
+def test_finds_an_error_under_an_attribute_it_has_never_heard_of(book):
+    book.run(FAILING_STEP + "step()", raises="OutOfMemoryError")
+    book.shell.displayhook.crash_log = [(sys.last_value, "first")]
+    reclaim.free_all()
+    assert book.alive() == 0 and book.shell.displayhook.crash_log == []
+
+
+def test_keeps_a_callback_that_was_registered_with_the_shell(book):
+    book.run("get_ipython().events.register('pre_execute', lambda data=block(): None)")
+    report = reclaim.free_all()
+    assert book.alive() == 1 and [holder.kind for holder in report.held[:1]] == ["shell"]
+
+
+def test_keeps_variables_small_outputs_and_outputs_that_free_nothing(book, device):
+    for cell in ["kept = block()\nkept", "{'accuracy': 0.9}", "torch.ones(9)", "block()"]:
+        book.run(cell)
+    report = reclaim.free_all()
+    assert [item.name for item in report.dropped if item.name.startswith("Out")] == ["Out[4]"]
+    assert sorted(book["Out"]) == [1, 2, 3] and book["Out[1] is kept"] and book.alive() == 1
+    book.run("6 * 7")
+    assert book["_"] == 42
+
+
+def test_keeps_a_users_own_cache_even_around_a_librarys_function(book):
+    book.run("import functools\nones = functools.cache(torch.ones)\nwatch(ones(1 << 20));")
+    book.run("import copy\nsame = functools.cache(copy.copy)\nsame(block());")
+    reclaim.free_all()
+    assert book.alive() == 2
+
+
+def test_a_dry_run_predicts_and_changes_nothing(book, device):
+    book.run("block(8)")
+    report = reclaim.free_all(dry_run=True)
+    assert report.dry_run and not report.confirmed and book.alive() == 1
+    assert next(c.freed_bytes for c in report.devices if c.device == device) >= 8 * MiB
+    assert "Would free" in str(report) and "Out[1]" in str(report)
+
+
+def test_collects_frozen_garbage_and_leaves_the_rest_as_frozen_as_it_was(book):
+    book.run("import gc\nold = [[]]\nloop = [block()]\nloop.append(loop)\ngc.freeze()")
+    book.run("del loop\nnew = [[]]")
+    try:
+        reclaim.free_all()
+        unfrozen = {id(thing) for thing in gc.get_objects()}
+        assert book.alive() == 0
+        assert id(book["new"]) in unfrozen and id(book["old"]) not in unfrozen
+    finally:
+        gc.unfreeze()
+
+
+def test_leaves_no_garbage_and_nothing_frozen(book):
+    book.run("for _ in range(1000):\n    loop = {}\n    loop['self'] = (loop,)")
+    reclaim.free_all()
+    assert gc.get_freeze_count() < 1000 and gc.collect() < 100 and not gc.isenabled()
+
+
+def test_deletes_tracked_variables_once(book, device):
+    book.run("a, b, c = block(), block(), block()\nb")
+    reclaim.track("a")
+    reclaim.track(book["b"])
+    reclaim.free_all(dry_run=True)
+    assert book.alive() == 3
+    reclaim.free_all()
+    assert ("a" in book, "b" in book, "c" in book, book.alive()) == (False, False, True, 1)
+    book.run("a = 1")
+    reclaim.free_all()
+    assert "a" in book
+
+
+def test_tracking_needs_a_name(book):
+    with pytest.raises(ValueError, match="no name to track"):
+        reclaim.track([])
+
+
+def test_ends_with_what_is_still_held_and_a_line_that_frees_it(book, device):
+    book.run("first = [block(16)]\nsecond = first[0][:4]\nsmall = block(1)")
+    report = reclaim.free_all()
+    assert "Still held" in str(report) and str(report).endswith(f"Next: {report.next}")
+    book.run(report.next)
+    assert book.alive() == 1 and "small" in book
+
+
+def test_a_report_is_plain_data(book):
+    book.run("block()")
+    report = reclaim.free_all()
+    assert json.loads(json.dumps(report.to_dict()))["freed_bytes"] == report.freed_bytes
+    assert gc.get_referents(report) in ([], [type(report)])
+
+
+def test_a_framework_that_fails_costs_one_line(book, monkeypatch):
+    book.run("block()")
+    monkeypatch.setattr("torch.cuda.is_initialized", lambda: 1 / 0)
+    report = reclaim.free_all()
+    assert book.alive() == 0 and any("could not trim" in note for note in report.notes)
+
+
+def test_in_a_script_without_a_gpu_it_frees_ram_and_imports_no_framework():
+    script = """if True:
+        import sys, numpy, reclaim
+        loop = [numpy.ones(200 << 17)]
+        loop.append(loop)
+        del loop
+        kept = numpy.ones(50 << 17)
+        report = reclaim.free_all()
+        assert report.confirmed and 195 << 20 < report.freed_bytes < 215 << 20, report
+        assert report.next == 'reclaim.release("kept")'
+        assert not {"torch", "IPython"} & set(sys.modules)
+    """
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -1,0 +1,174 @@
+"""release() and scope()."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+
+import reclaim
+from shells import MiB
+
+TRAINED = """
+model = watch(nn.Linear(1024, 1024).to(DEVICE))
+opt = torch.optim.AdamW(model.parameters())
+data = torch.ones(256, 1024, device=DEVICE)
+loss = model(data).square().mean()
+loss.backward()
+opt.step()
+best = model.state_dict()
+"""
+
+
+def test_frees_a_model_whoever_holds_it(book, device):
+    book.run(TRAINED + "watch(model.weight.grad), watch(opt.state[model.weight]['exp_avg']);")
+    predicted = reclaim.release("model", dry_run=True)
+    assert book.alive() == 4 and "model" in book
+    report = reclaim.release("model")
+    assert book.alive() == 0 and "model" not in book and book["data.sum().item()"] == 256 * 1024
+    assert report.affected == predicted.affected == ["opt", "loss", "best"]
+    assert next(item.bytes for item in report.dropped if item.device == device) // MiB == 16
+    torch.save(book["opt.state_dict()"], io.BytesIO())
+
+
+USES = {
+    "sum": lambda w: w.sum(),
+    "matmul": lambda w: torch.ones(1, 1024) @ w,
+    "cat": lambda w: torch.cat([torch.ones(1, 1024), w]),
+    "index": lambda w: w[0],
+    "shape": lambda w: w.shape,
+    "data": lambda w: w.data,
+    "numpy": lambda w: w.numpy(),
+    "iterate": list,
+    "copy into": lambda w: torch.ones(1024, 1024).copy_(w),
+    "pickle": pickle.dumps,
+    "copy": copy.copy,
+    "deepcopy": copy.deepcopy,
+    "save": lambda w: torch.save({"w": w}, io.BytesIO()),
+}
+
+
+def test_every_use_of_a_released_tensor_raises_and_names_the_release(book):
+    book.run(TRAINED + "weight = model.weight")
+    reclaim.release("model")
+    for use in USES.values():
+        for stale in (book["weight"], book["best['weight']"]):
+            with pytest.raises(reclaim.ReclaimError, match="releasing model"):
+                use(stale)
+    assert "freed by releasing model" in repr(book["best"])
+
+
+@pytest.mark.saved_tensors
+def test_a_pending_backward_raises_and_does_not_compute_from_nothing(book, device):
+    book.run(TRAINED + "x = data.clone().requires_grad_()\npending = model(x).sum()")
+    reclaim.release("model")
+    assert book.alive() == 0
+    book.run("pending.backward()", raises="RuntimeError")
+    assert book["x.grad"] is None
+
+
+@pytest.mark.parametrize("typed", [("a", "b"), ("a, b",), (" 'a' \"b\" ",), ("a,b", "a")])
+def test_names_may_be_typed_in_any_usual_way(book, typed):
+    book.run("a, b, c = block(), block(), block()")
+    reclaim.release(*typed)
+    assert book.alive() == 1 and "c" in book
+
+
+def test_an_unknown_name_changes_nothing(book):
+    book.run("model, optimizer = block(), block()")
+    with pytest.raises(NameError, match="Did you mean optimizer"):
+        reclaim.release("model", "optimiser")
+    assert book.alive() == 2 and "model" in book
+
+
+def test_says_when_the_target_holds_nothing(book):
+    book.run("count = 3")
+    assert "count holds no tensors or arrays" in reclaim.release("count").notes
+
+
+@pytest.mark.parametrize("target", ["block()", "{'k': [block(), watch(nn.Linear(9, 9))]}"])
+def test_the_object_itself_is_freed_before_the_call_returns(book, target):
+    book.run(f"thing = alias = {target}")
+    book.run("report = reclaim.release(thing)")
+    assert book.alive() == 0 and book["report.skipped"] == [] and "alias" not in book
+    assert book["report.dropped[0].bytes"] >= 4 * MiB
+
+
+def test_a_slice_does_not_take_its_tensor_with_it(book, device):
+    book.run("data = block()\nrow = data[:1000]")
+    report = reclaim.release("row")
+    assert book["data.sum().item()"] == 1 << 20 and report.next == "%vram release data"
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        "other = nn.Sequential(model[0], nn.Linear(2, 2))",
+        "other = model[0]",
+        "other = nn.Sequential(*list(model)[:1])",
+    ],
+)
+def test_spares_what_another_model_shares_and_says_how_to_free_it(book, device, other):
+    book.run("model = watch(nn.Sequential(*[nn.Linear(999, 999, False) for _ in 'ab']).to(DEVICE))")
+    book.run(other)
+    report = reclaim.release("model")
+    assert book.alive() == 1 and book["next(other.parameters()).shape"] == (999, 999)
+    assert [item.name for item in report.skipped] == ["other shares it"]
+    book.run(report.next)
+    assert book.alive() == 0
+
+
+def test_an_optimizer_gives_up_its_state_but_not_the_parameters(book, device):
+    book.run(TRAINED + "schedule = torch.optim.lr_scheduler.StepLR(opt, 1)")
+    book.run("watch(opt.state[model.weight]['exp_avg']);")
+    reclaim.release("opt")
+    assert book.alive() == 2 and book["model(data).shape"] == (256, 1024)
+
+
+BORROWERS = {
+    "borrower = weights.numpy()": "array shares its address",
+    "borrower = weights[:2].numpy()": "array shares its address",
+    "borrower = torch.utils.dlpack.to_dlpack(weights)": "native code holds",
+    "borrower = torch.utils.dlpack.from_dlpack(weights)": "shares its address",
+    "borrower = weights.untyped_storage()": "holds the storage itself",
+    "borrower = torch.futures.Future()\nborrower.set_result(weights)": "cannot be inspected",
+}
+
+
+@pytest.mark.parametrize("borrow", BORROWERS)
+def test_a_borrowed_storage_is_skipped_with_the_reason(book, borrow):
+    book.run(f"weights = alias = block()\n{borrow}")
+    report = reclaim.release("weights")
+    assert BORROWERS[borrow] in report.skipped[0].name
+    assert book["alias.sum().item()"] == 1 << 20
+
+
+def test_five_folds_in_scopes_end_where_they_began(book, device):
+    book.run("scores = []")
+    for _ in range(5):
+        book.run(
+            "with reclaim.scope() as fold:\n"
+            + "".join(f"    {line}\n" for line in TRAINED.strip().splitlines())
+            + "    model.own = [model]\n    scores.append(loss.detach())"
+        )
+        assert book.alive() == 0 and "model" not in book
+    assert len(book["torch.stack(scores)"]) == 5 and "model" in str(book["fold.report"])
+
+
+def test_a_scope_keeps_what_it_is_told_to_and_older_outputs(book):
+    book.run("block()")
+    book.run("with reclaim.scope(keep='a, b'):\n    a, b, c = block(), block(), block()")
+    assert book.alive() == 3 and "c" not in book and 1 in book["Out"]
+
+
+@pytest.mark.parametrize(
+    ("cell", "error"),
+    [
+        ("with reclaim.scope():\n    score = block()\n    1 / 0", "ZeroDivisionError"),
+        ("with reclaim.scope(keep=['scroe']):\n    score = block()", "NameError"),
+    ],
+)
+def test_a_scope_that_goes_wrong_keeps_everything(book, cell, error):
+    book.run(cell, raises=error)
+    assert "score" in book

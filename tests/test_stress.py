@@ -1,0 +1,174 @@
+"""Calls made at awkward moments, and on awkward heaps."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import pytest
+
+import reclaim
+from shells import MiB
+
+
+def script(code):
+    command = [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(code)]
+    result = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    assert (result.returncode, result.stderr) == (0, "")
+    return result.stdout
+
+
+def test_a_thread_that_trains_is_left_undisturbed(book, device):
+    book.run("""
+        import threading
+        def build():
+            torch.manual_seed(0)
+            net = nn.Sequential(nn.Linear(256, 256), nn.Tanh(), nn.Linear(256, 1)).to(DEVICE)
+            return net, torch.optim.Adam(net.parameters())
+        def step(net, opt):
+            opt.zero_grad()
+            loss = net(torch.ones(len(tuple(n for n in range(32))), 256, device=DEVICE)).sin().sum()
+            loss.backward()
+            opt.step()
+            return loss.item()
+        def fit():
+            while not stop.is_set():
+                losses.append(step(model, opt))
+        (model, opt), losses, stop = build(), [], threading.Event()
+        worker = threading.Thread(target=fit, name="trainer")
+        worker.start()
+    """)
+    try:
+        for _ in range(3):
+            book.run("block()")
+            reclaim.free_all(compact=True), reclaim.holders(), reclaim.status()
+            for report in (
+                reclaim.park("model", to="disk"),
+                reclaim.release("model", dry_run=True),
+            ):
+                assert not report.moved and "thread trainer may be using it" in str(report)
+        assert book["worker.is_alive()"] and book.alive() == 0
+    finally:
+        book.run("stop.set()\nworker.join()")
+    book.run("twin = build()\nassert losses[:500] == [step(*twin) for _ in losses[:500]]")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_data_loader_workers_carry_on(book, device):
+    book.run("""
+        rows = torch.arange(1 << 20).view(16, -1)
+        loader = torch.utils.data.DataLoader(
+            rows, num_workers=2, multiprocessing_context="fork", pin_memory=DEVICE != "cpu"
+        )
+        batches = iter(loader)
+        seen = [next(batches)]
+        block()
+    """)
+    reclaim.free_all(compact=True), reclaim.holders(), reclaim.park("seen", to="disk")
+    book.run("assert torch.equal(torch.cat([*seen, *batches]), rows)")
+    assert book.alive() == 0
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_works_and_cannot_touch_the_parents_data(book, device):
+    book.run("data = torch.zeros(999)\n%vram park data --to disk\nkept = block()")
+    if (child := os.fork()) == 0:
+        try:
+            book["data.add_(1)"]
+            reclaim.status(), reclaim.holders(), reclaim.restore(), reclaim.free_all()
+            os._exit(0 if book["data.sum()"] == 999 else 2)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0 and book["data.sum() == 0 and kept[0] == 1"]
+
+
+def test_calls_from_a_finalizer_and_at_exit():
+    printed = script("""
+        import atexit, gc, numpy, reclaim
+        class Tidy:
+            def __del__(self):
+                reclaim.holders()
+                print("finalizer", reclaim.free_all().fault)
+        loop = [Tidy(), numpy.ones(1 << 20)]
+        loop.append(loop)
+        del loop
+        reclaim.free_all()
+        assert gc.get_freeze_count() < 1000 and gc.isenabled()
+        data = numpy.ones(1 << 20)
+        reclaim.park("data", to="disk")
+        atexit.register(lambda: print("exit", reclaim.holders("data").holders[0].state))
+        atexit.register(reclaim.free_all)
+    """)
+    assert printed.split() == ["finalizer", "None", "exit", "parked"]
+
+
+def test_ctrl_c_at_any_moment_leaves_the_process_as_it_was(book):
+    import torch
+
+    book.run("model = watch(nn.Linear(512, 512))\nweight = model.weight.detach()")
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    interrupted = 0
+    for attempt in range(24):
+        book.run("block()")
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.0002 * 1.35**attempt)
+            reclaim.free_all(), reclaim.release("model", dry_run=True)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+        except KeyboardInterrupt:
+            interrupted += 1
+        assert gc.get_freeze_count() < 1000 and torch._C._is_torch_function_enabled()
+    signal.signal(signal.SIGALRM, previous)
+    reclaim.free_all()
+    assert interrupted and book.alive() == 2 and book["torch.equal(weight, model.weight)"]
+
+
+HEAPS = {
+    "a deep chain": "it = [block()]\nfor _ in range(1_000_000):\n    it = [it]",
+    "a doubly linked list": """
+class Link:
+    def __init__(self, before):
+        self.before, self.value = before, torch.ones(64)
+        if before:
+            before.after = self
+it = None
+for _ in range(16384):
+    it = Link(it)""",
+    "many tensors": "it = {str(n): torch.ones(64) for n in range(16384)}",
+    "a long autograd graph": """
+it = block().requires_grad_().sum()
+for _ in range(20_000):
+    it = it.neg()""",
+}
+
+
+@pytest.mark.parametrize("heap", HEAPS)
+def test_large_heaps_give_short_and_right_reports(book, heap):
+    book.run(HEAPS[heap])
+    found = reclaim.holders("it")
+    assert found.holders[0].alone_bytes // MiB == 4 and len(str(found)) < 400
+    assert reclaim.release("it").dropped[0].bytes // MiB == 4 and book.alive() == 0
+
+
+def test_many_variables_give_a_short_report(book):
+    book.run("base = block()\nglobals().update({f'v{n}': base[n:] for n in range(5000)})")
+    found = reclaim.holders()
+    assert len(found.holders) > 5000 and len(str(found).splitlines()) < 20
+
+
+def test_under_a_memory_cap_it_stops_says_so_and_changes_nothing():
+    script("""
+        import gc, resource, numpy, psutil, pytest, reclaim
+        gc.disable()
+        crowd, data = [[] for _ in range(3_000_000)], numpy.ones(1 << 20)
+        reclaim.track("data")
+        for spare in (8, 30, 100, 200):
+            limit = psutil.Process().memory_info().vms + (spare << 20)
+            resource.setrlimit(resource.RLIMIT_AS, (limit, -1))
+            with pytest.raises(reclaim.ReclaimError, match="changed nothing.*half of the free RAM"):
+                reclaim.free_all()
+            assert data.sum() == 1 << 20
+        del crowd
+        assert reclaim.free_all().dropped[0].name == "data"
+    """)
