@@ -48,45 +48,51 @@ impl Arena {
     }
 
     /// Takes `bytes` from the smallest hole that fits, in a segment of at most `largest_segment`.
+    #[inline]
     pub fn take(&mut self, bytes: usize, largest_segment: usize) -> Option<(BlockId, usize)> {
-        let fitting = self.holes.at_least(bytes);
-        let (hole_bytes, id) = fitting
-            .take_while(|&(hole_bytes, _)| hole_bytes <= largest_segment)
-            .find(|&(_, id)| self.blocks[id].segment_bytes <= largest_segment)?;
-        self.holes.remove((hole_bytes, id));
+        let acceptable = |id: BlockId| self.blocks[id].segment_bytes <= largest_segment;
+        let (hole_bytes, id) = self.holes.find(bytes, acceptable)?;
         let hole = self.blocks[id];
-        if hole_bytes > bytes {
-            let rest = Block {
-                address: hole.address + bytes,
-                bytes: hole_bytes - bytes,
-                before: Some(id),
-                ..hole
-            };
-            let rest_id = self.blocks.insert(rest);
-            self.holes.insert((rest.bytes, rest_id));
-            self.link(id, Some(rest_id));
-            self.link(rest_id, hole.after);
+        if hole_bytes == bytes {
+            self.holes.remove((hole_bytes, id));
+            self.blocks[id].is_hole = false;
+            return Some((id, hole.address));
         }
-        let block = &mut self.blocks[id];
-        (block.bytes, block.is_hole) = (bytes, false);
-        Some((id, block.address))
+        let taken = self.blocks.insert(Block { bytes, is_hole: false, after: Some(id), ..hole });
+        if let Some(before) = hole.before {
+            self.blocks[before].after = Some(taken);
+        }
+        let (address, bytes) = (hole.address + bytes, hole_bytes - bytes);
+        self.blocks[id] = Block { address, bytes, before: Some(taken), ..hole };
+        self.holes.replace((hole_bytes, id), (bytes, id));
+        Some((taken, hole.address))
     }
 
-    pub fn put_back(&mut self, mut id: BlockId) {
+    pub fn put_back(&mut self, id: BlockId) {
         let Block { before, after, .. } = self.blocks[id];
-        if let Some(after) = self.claim_if_hole(after) {
-            self.merge(id, after);
+        let hole = |id: Option<BlockId>| {
+            id.filter(|&id| self.blocks[id].is_hole).map(|id| (self.blocks[id].bytes, id))
+        };
+        match (hole(before), hole(after)) {
+            (None, None) => {
+                self.blocks[id].is_hole = true;
+                self.holes.insert((self.blocks[id].bytes, id));
+            }
+            (Some(neighbour), None) | (None, Some(neighbour)) => {
+                let bytes = self.absorb(neighbour.1, id);
+                self.holes.replace(neighbour, (bytes, neighbour.1));
+            }
+            (Some(before), Some(after)) => {
+                self.holes.remove(after);
+                self.absorb(before.1, id);
+                let bytes = self.absorb(before.1, after.1);
+                self.holes.replace(before, (bytes, before.1));
+            }
         }
-        if let Some(before) = self.claim_if_hole(before) {
-            self.merge(before, id);
-            id = before;
-        }
-        self.blocks[id].is_hole = true;
-        self.holes.insert((self.blocks[id].bytes, id));
     }
 
     pub fn idle_segments(&self) -> impl Iterator<Item = Idle> {
-        self.holes.at_least(1).filter_map(|(bytes, block)| {
+        self.holes.iter().filter_map(|(bytes, block)| {
             let Block { address, segment_bytes, .. } = self.blocks[block];
             (bytes == segment_bytes).then_some(Idle { bytes, address, block })
         })
@@ -101,29 +107,26 @@ impl Arena {
         self.blocks.is_empty()
     }
 
-    fn claim_if_hole(&mut self, id: Option<BlockId>) -> Option<BlockId> {
-        let id = id.filter(|&id| self.blocks[id].is_hole)?;
-        self.holes.remove((self.blocks[id].bytes, id));
-        Some(id)
-    }
-
-    fn merge(&mut self, first: BlockId, second: BlockId) {
-        let second = self.blocks.remove(second);
-        self.blocks[first].bytes += second.bytes;
-        self.link(first, second.after);
-    }
-
-    fn link(&mut self, first: BlockId, second: Option<BlockId>) {
-        self.blocks[first].after = second;
-        if let Some(second) = second {
-            self.blocks[second].before = Some(first);
+    /// Merges a neighbour into `id`, and returns the size of the two.
+    #[inline]
+    fn absorb(&mut self, id: BlockId, neighbour: BlockId) -> usize {
+        let gone = self.blocks.remove(neighbour);
+        if let Some(before) = gone.before {
+            self.blocks[before].after = gone.after;
         }
+        if let Some(after) = gone.after {
+            self.blocks[after].before = gone.before;
+        }
+        let block = &mut self.blocks[id];
+        block.address = block.address.min(gone.address);
+        block.bytes += gone.bytes;
+        block.bytes
     }
 
     /// Asserts that blocks tile their segments, and returns the bytes in all and in holes.
     #[cfg(test)]
     pub fn check_invariants(&self) -> (usize, usize) {
-        let holes: Vec<_> = self.holes.at_least(1).collect();
+        let holes: Vec<_> = self.holes.iter().collect();
         assert!(holes.is_sorted());
         for (id, block) in &self.blocks {
             assert_eq!(block.is_hole, holes.binary_search(&(block.bytes, id)).is_ok());
@@ -138,6 +141,6 @@ impl Arena {
             }
         }
         let all = self.blocks.iter().map(|(_, block)| block.bytes).sum();
-        (all, self.holes.at_least(1).map(|(bytes, _)| bytes).sum())
+        (all, self.holes.iter().map(|(bytes, _)| bytes).sum())
     }
 }

@@ -9,6 +9,8 @@ mod stats;
 #[cfg(test)]
 mod tests;
 
+use std::hash::{Hash, Hasher};
+
 use rustc_hash::FxHashMap;
 
 use arena::{Arena, BlockId};
@@ -57,12 +59,20 @@ pub enum Reuse {
 }
 
 /// Blocks that can stand in for each other. Each lane has an arena.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 struct Lane {
     graph: Option<GraphId>,
     /// The stream whose order makes reuse safe, if one does.
     stream: Option<Stream>,
     is_small: bool,
+}
+
+impl Hash for Lane {
+    /// One word, since every allocation and every free looks up a lane.
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let stream = self.stream.unwrap_or(0) as u64;
+        hasher.write_u64(stream ^ self.graph.unwrap_or(0) << 1 ^ u64::from(self.is_small));
+    }
 }
 
 struct Lease {
