@@ -1,7 +1,7 @@
-//! Throws torch's own C++ exceptions, without linking to torch.
+//! Makes torch's own C++ exceptions, without linking to torch.
 //!
 //! The type matters: cuDNN's convolutions catch `c10::OutOfMemoryError`, and nothing else, to try a
-//! plan that needs less. Each function returns only if torch lacks a symbol that it needs.
+//! plan that needs less.
 
 use std::ffi::{CStr, CString, c_char, c_void};
 
@@ -35,7 +35,6 @@ type DropString = unsafe extern "C" fn(*mut CppString);
 type NewError = unsafe extern "C-unwind" fn(*mut c_void, SourceLocation, *mut CppString);
 type AllocateException = unsafe extern "C" fn(usize) -> *mut c_void;
 type Throw = unsafe extern "C-unwind" fn(*mut c_void, *const c_void, *const c_void) -> !;
-type CheckFail = unsafe extern "C-unwind" fn(*const c_char, *const c_char, u32, *const c_char) -> !;
 
 /// A symbol of torch's, or of a library that it needs.
 ///
@@ -49,37 +48,54 @@ unsafe fn symbol<T: Copy>(name: &str) -> Option<T> {
     }
 }
 
-pub fn throw_out_of_memory(text: &str) -> Option<()> {
-    let text = CString::new(text).ok()?;
-    // SAFETY: the types are those in the mangled names and the Itanium C++ ABI. The derived class
-    // adds no member, so a `c10::Error` with its vtable is one. A vtable's functions start at its
-    // third word, with the destructor.
-    unsafe {
-        let (new_error, [_, new_string, drop_string]) = STRING_ABIS
-            .into_iter()
-            .find_map(|names| Some((symbol::<NewError>(names[0])?, names)))?;
-        let new_string = symbol::<NewString>(new_string)?;
-        let drop_string = symbol::<DropString>(drop_string)?;
-        let functions = symbol::<*const *const c_void>("_ZTVN3c1016OutOfMemoryErrorE")?.add(2);
-        let type_info = symbol::<*const c_void>("_ZTIN3c1016OutOfMemoryErrorE")?;
-        let throw = symbol::<Throw>("__cxa_throw")?;
+/// `c10::OutOfMemoryError`, as it is mangled.
+pub const OUT_OF_MEMORY: &str = "N3c1016OutOfMemoryErrorE";
+/// `c10::Error`, which Python sees as `RuntimeError`.
+pub const ERROR: &str = "N3c105ErrorE";
 
-        let error = symbol::<AllocateException>("__cxa_allocate_exception")?(EXCEPTION_BYTES);
-        let location = SourceLocation { function: FUNCTION.as_ptr(), file: FILE.as_ptr(), line: 0 };
-        let mut string = CppString::default();
-        new_string(&mut string, text.as_ptr(), &0);
-        new_error(error, location, &mut string);
-        drop_string(&mut string);
-        error.cast::<*const *const c_void>().write(functions);
-        throw(error, type_info, *functions)
-    }
+/// An exception that is ready to be thrown.
+#[derive(Clone, Copy)]
+pub struct Exception {
+    object: *mut c_void,
+    type_info: *const c_void,
+    destructor: *const c_void,
+    throw: Throw,
 }
 
-pub fn throw_runtime_error(text: &str) -> Option<()> {
-    let text = CString::new(text).ok()?;
-    // SAFETY: the type is the one in the mangled name, and the function copies the text.
-    unsafe {
-        let fail = symbol::<CheckFail>("_ZN3c106detail14torchCheckFailEPKcS2_jS2_")?;
-        fail(FUNCTION.as_ptr(), FILE.as_ptr(), 0, text.as_ptr())
+impl Exception {
+    /// `None` if torch lacks a symbol that it takes.
+    pub fn new(class: &str, text: &str) -> Option<Self> {
+        let text = CString::new(text).ok()?;
+        // SAFETY: the types are those in the mangled names and the Itanium C++ ABI. The derived
+        // class adds no member, so a `c10::Error` with its vtable is one. A vtable's functions
+        // start at its third word, with the destructor.
+        unsafe {
+            let (new_error, [_, new_string, drop_string]) = STRING_ABIS
+                .into_iter()
+                .find_map(|names| Some((symbol::<NewError>(names[0])?, names)))?;
+            let new_string = symbol::<NewString>(new_string)?;
+            let drop_string = symbol::<DropString>(drop_string)?;
+            let functions = symbol::<*const *const c_void>(&format!("_ZTV{class}"))?.add(2);
+            let type_info = symbol(&format!("_ZTI{class}"))?;
+            let throw = symbol("__cxa_throw")?;
+
+            let object = symbol::<AllocateException>("__cxa_allocate_exception")?(EXCEPTION_BYTES);
+            let location =
+                SourceLocation { function: FUNCTION.as_ptr(), file: FILE.as_ptr(), line: 0 };
+            let mut string = CppString::default();
+            new_string(&mut string, text.as_ptr(), &0);
+            new_error(object, location, &mut string);
+            drop_string(&mut string);
+            object.cast::<*const *const c_void>().write(functions);
+            Some(Self { object, type_info, destructor: *functions, throw })
+        }
+    }
+
+    /// # Safety
+    /// C++ must catch it, and no Rust frame on the way may have anything to drop or catch. Such a
+    /// frame would call our unwinder, which in a portable build is not the one that C++ is using.
+    pub unsafe fn throw(self) -> ! {
+        // SAFETY: `new` made the object, and the caller vouches for the frames.
+        unsafe { (self.throw)(self.object, self.type_info, self.destructor) }
     }
 }

@@ -11,6 +11,7 @@ use bytesize::ByteSize;
 use crate::cache::{Stats, Stream};
 use crate::plugin::{Plugin, Statistics};
 use crate::{Error, Result, Variant, call_stack, contain_panics};
+use exception::Exception;
 
 const VARIANT: Variant = if cfg!(feature = "managed") {
     Variant::Managed
@@ -32,28 +33,43 @@ fn status(work: impl FnOnce() -> Result<()>) -> u32 {
 /// Returns null for size 0. On failure it throws if torch is the caller, and else returns null.
 #[unsafe(no_mangle)]
 extern "C-unwind" fn custom_malloc(size: isize, device: i32, stream: Stream) -> usize {
+    match allocate(size, device, stream) {
+        Ok(address) => address,
+        // SAFETY: torch is the caller, and this frame holds only plain data.
+        Err(Some(exception)) => unsafe { exception.throw() },
+        Err(None) => 0,
+    }
+}
+
+/// Never inlined, so that its cleanup code stays out of the frame that throws.
+#[inline(never)]
+fn allocate(
+    size: isize,
+    device: i32,
+    stream: Stream,
+) -> std::result::Result<usize, Option<Exception>> {
     let allocated = contain_panics(|| match usize::try_from(size) {
         Ok(0) => Ok(0),
         Ok(bytes) => PLUGIN.allocate(bytes, device, stream),
         Err(_) => Err(Error::NegativeSize),
     });
-    allocated.unwrap_or_else(|error| fail(&error, size, device))
+    allocated.map_err(|error| exception_for(&error, size, device))
 }
 
 /// Torch would take null for a tensor's address, and no other caller expects an exception.
 #[cold]
-fn fail(error: &Error, size: isize, device: i32) -> usize {
-    if call_stack::torch_is_the_caller() {
-        let (size, name) = (ByteSize(size.unsigned_abs() as u64), VARIANT.name());
-        let text =
-            format!("The {name} allocator could not allocate {size} for GPU {device}: {error}.");
-        if error.is_exhaustion() {
-            // accelerate and Lightning know an OOM by these first words.
-            exception::throw_out_of_memory(&format!("CUDA out of memory. {text}"));
-        }
-        exception::throw_runtime_error(&text);
+fn exception_for(error: &Error, size: isize, device: i32) -> Option<Exception> {
+    if !call_stack::torch_is_the_caller() {
+        return None;
     }
-    0
+    let (size, name) = (ByteSize(size.unsigned_abs() as u64), VARIANT.name());
+    let text = format!("The {name} allocator could not allocate {size} for GPU {device}: {error}.");
+    // accelerate and Lightning know an OOM by these first words.
+    let (class, text) = match error.is_exhaustion() {
+        true => (exception::OUT_OF_MEMORY, format!("CUDA out of memory. {text}")),
+        false => (exception::ERROR, text),
+    };
+    Exception::new(class, &text).or_else(|| Exception::new(exception::ERROR, &text))
 }
 
 #[unsafe(no_mangle)]
