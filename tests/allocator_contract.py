@@ -296,7 +296,7 @@ def spill_goes_on_in_host_memory(allocator):
 
 
 def spill_uses_idle_vram_first(allocator):
-    allocator.sim.set_capacity(360 * MiB)
+    allocator.sim.set_capacity(362 * MiB)
     allocator.free(allocator.malloc(4096))
     assert allocator.malloc(20 * MiB)
     assert (allocator.sim.vram_bytes(), allocator.sim.host_bytes()) == (20 * MiB, 0)

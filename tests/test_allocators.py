@@ -132,29 +132,32 @@ def test_spill_keeps_to_its_limit_and_leaves_vram_for_results():
         earlier = tensor(120)
         reclaim.use_allocator("spill", vram_limit="480 MiB")
         tensor(200)
-        weights = [tensor(300)]
-        assert where() == (420, 0), "idle cache goes before anything spills"
+        weights = [tensor(280)]
+        assert where() == (400, 0), "idle cache goes before anything spills"
         weights.append(tensor(300))
-        assert where() == (440, 280)
+        assert where() == (420, 280)
         result = weights[0][: 20 * MiB] + weights[1][: 20 * MiB]
-        assert where() == (460, 280)
+        assert where() == (440, 280)
 
         status = reclaim.status()
         gpu, (host,) = status.gpus[0], status.host.frameworks
-        assert (gpu.tensor_bytes, gpu.native_bytes) == (460 * MiB, CONTEXT_BYTES)
+        assert (gpu.tensor_bytes, gpu.native_bytes) == (440 * MiB, CONTEXT_BYTES)
         assert host.tensor_bytes == 280 * MiB
 
+        weights += [weights[0] + weights[0], tensor(1)]
+        assert where() == (478, 524), "the very last pages go to small tensors"
+
         del earlier, weights
-        assert reclaim.free_all(dry_run=True).freed_bytes == 440 * MiB
+        assert reclaim.free_all(dry_run=True).freed_bytes == 458 * MiB
         report = reclaim.free_all()
-        assert (report.freed_bytes, report.confirmed, where()) == (440 * MiB, True, (20, 0))
+        assert (report.freed_bytes, report.confirmed, where()) == (458 * MiB, True, (20, 0))
         weights = tensor(400)
         assert where() == (420, 0), "what was freed no longer counts"
 
         with torch.cuda.stream(torch.cuda.Stream()):
             retries = torch.cuda.memory_stats()["num_alloc_retries"]
             tensor(100)
-            assert torch.cuda.memory_stats()["num_alloc_retries"] == retries and where()[1] == 80
+            assert torch.cuda.memory_stats()["num_alloc_retries"] == retries and where()[1] == 100
 
         reclaim.use_allocator("async", vram_limit=440 * MiB)
         with pytest.raises(torch.OutOfMemoryError):

@@ -160,21 +160,29 @@ def time_llama(folder, way, limit):
     tokens = generate(1024, 8)[0, 1024:].tolist() + generate(16, 9)[0, 16:].tolist()
     first = median(seconds(lambda: generate(1024, 1)) for _ in range(3))
     following = (seconds(lambda: generate(16, 9)) - seconds(lambda: generate(16, 1))) / 8
-    return tokens, following, first, free_before - torch.cuda.mem_get_info()[0]
+    host = sum(use.tensor_bytes + use.cache_bytes for use in reclaim.status().host.frameworks)
+    return tokens, following, first, free_before - torch.cuda.mem_get_info()[0], host
 
 
 def llama(options):
     folder = options.scratch / "llama"
     weights = apart(save_llama, folder)
-    limit = weights * 2 // 3
-    print(f"Llama, {weights // MiB} MiB of weights, limit {limit // MiB} MiB")
+    two_thirds = weights * 2 // 3
+    print(f"Llama, {weights // MiB} MiB of weights")
     expected = None
-    for way in ("accelerate", "spill, device_map", "spill, .to()"):
-        tokens, following, first, vram = apart(time_llama, folder, way, limit)
+    # accelerate's limit covers only weights, and ours covers activations too.
+    for way, limit in [
+        ("accelerate", two_thirds),
+        ("spill, device_map", two_thirds + 640 * MiB),
+        ("spill, .to()", two_thirds + 640 * MiB),
+        ("spill, device_map", two_thirds),
+    ]:
+        tokens, following, first, vram, host = apart(time_llama, folder, way, limit)
         expected = expected or tokens
         print(
-            f"  {way:18} next token {following * 1e3:6.1f} ms, 1,024-token prompt "
-            f"{first * 1e3:6.1f} ms, VRAM {vram // MiB} MiB, same tokens: {tokens == expected}",
+            f"  {way:18} limit {limit // MiB}, VRAM {vram // MiB}, spilled {host // MiB} MiB: "
+            f"next token {following * 1e3:.1f} ms, 1,024-token prompt {first * 1e3:.1f} ms, "
+            f"same tokens: {tokens == expected}",
             flush=True,
         )
 

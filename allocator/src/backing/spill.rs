@@ -17,9 +17,14 @@ fn native_reserve(total_vram: usize) -> usize {
     (total_vram / 16).min(512 << 20)
 }
 
-/// Left to the results of operators.
+/// Left to the results of operators. Too much costs a little speed, and too little costs a lot.
 fn working_reserve(usable_vram: usize) -> usize {
-    (usable_vram / 12).min(2 << 30)
+    (usable_vram / 8).min(4 << 30)
+}
+
+/// The part of that left to one-page segments. Their small tensors are what every kernel rereads.
+fn small_reserve(usable_vram: usize) -> usize {
+    working_reserve(usable_vram) / 16
 }
 
 /// How much VRAM this segment may take.
@@ -28,12 +33,14 @@ fn vram_share(order: &Order) -> Result<usize> {
     let (free, total) = order.context.vram()?;
     let room = free.saturating_sub(native_reserve(total)).min(order.vram_allowance());
     let usable = order.request.vram_limit.unwrap_or(total).min(total);
-    let room_for_storage = room.saturating_sub(working_reserve(usable));
-    // A one-page segment is shared by many small tensors, whichever of them asked for it.
-    if bytes > room_for_storage.max(PAGE_BYTES) && call_stack::torch_is_storing() {
-        return Ok(room_for_storage);
-    }
-    Ok(room)
+    let reserve = if bytes == PAGE_BYTES || bytes <= room.saturating_sub(working_reserve(usable)) {
+        0
+    } else if call_stack::torch_is_storing() {
+        working_reserve(usable)
+    } else {
+        small_reserve(usable)
+    };
+    Ok(room.saturating_sub(reserve))
 }
 
 impl Backing for Spill {
