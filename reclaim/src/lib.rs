@@ -23,7 +23,9 @@ use pyo3::prelude::*;
 mod _core {
     #[pymodule_export]
     use crate::actions::{
+        close::close_context,
         free::{free_all, track},
+        growth::allow_growth,
         holders::holders,
         moves::{park, restore, spill},
         oom::oom_note,
@@ -46,8 +48,8 @@ mod _core {
     use crate::report::{Branch, Cell, CellMemory, Growth, History};
     #[pymodule_export]
     use crate::report::{
-        Change, FrameworkUse, GpuStatus, Holder, Holders, HostStatus, Item, OomNote, OtherProcess,
-        Report, Share, Status, Total,
+        Change, FrameworkUse, GpuStatus, GrowthReport, Holder, Holders, HostStatus, Item, OomNote,
+        OtherProcess, Report, Share, Status, Total,
     };
 
     #[pymodule_export]

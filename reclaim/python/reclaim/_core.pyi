@@ -188,6 +188,12 @@ class History(_Result):
     notes: list[str]
 
 @final
+class GrowthReport(_Result):
+    settings: dict[str, str]
+    too_late: list[str]
+    notes: list[str]
+
+@final
 class scope:
     """Deletes the variables made inside it, and frees what nothing else reaches.
 
@@ -267,4 +273,10 @@ def stop_recording() -> None: ...
 def watch(on: bool) -> None: ...
 def before_cell(info: object) -> None: ...
 def after_cell(result: object) -> str | None: ...
+def allow_growth() -> GrowthReport:
+    """Makes TensorFlow and JAX take GPU memory as they need it, and give it back."""
+
+def close_context(device: int | str = 0) -> Report:
+    """Destroys this process's CUDA context, the last resort after TensorFlow."""
+
 def oom_note(error: BaseException) -> OomNote | None: ...

@@ -158,6 +158,16 @@ def plot() -> object:
     return reclaim.history()
 
 
+@subcommand(Argument("device", nargs="?", default="0", metavar="GPU", help="0 unless given"))
+def close(device: str) -> object:
+    """Destroy the CUDA context: the last resort after TensorFlow.
+
+    TensorFlow cannot use that GPU again until the kernel restarts. It refuses if another
+    framework has started there, or if a variable still has data there.
+    """
+    return reclaim.close_context(device)
+
+
 @subcommand(Argument("topic", nargs="?", metavar="SUBCOMMAND"))
 def help_(topic: str | None) -> None:
     """Explain a subcommand, or list them all."""

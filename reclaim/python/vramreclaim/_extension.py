@@ -2,12 +2,13 @@
 
 from typing import Any
 
+from IPython.display import display
+
 import reclaim
 from reclaim import _core
 from vramreclaim._completion import complete
 from vramreclaim._hooks import HOOKS
 from vramreclaim._magics import VramMagics, expand_question
-
 
 COMPLETED = ["%vram", "%%vram"]
 
@@ -23,6 +24,8 @@ def load(shell: Any) -> None:
     shell.input_transformers_cleanup.append(expand_question)
     if "reclaim" not in shell.user_ns:
         shell.push({"reclaim": reclaim}, interactive=False)
+    if (growth := reclaim.allow_growth()).too_late:
+        display(growth)  # type: ignore[no-untyped-call]
 
 
 def unload(shell: Any) -> None:

@@ -1,8 +1,10 @@
 //! The public functions. Each goes one way: walk, plan, act, collect, trim, confirm, report.
 
+pub mod close;
 mod collect;
 mod compact;
 pub mod free;
+pub mod growth;
 pub mod holders;
 mod manifest;
 mod meter;

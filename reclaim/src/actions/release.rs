@@ -82,6 +82,7 @@ impl<'a, 'py> Release<'a, 'py> {
             Some(torch) => self.take_storages(torch, &mut plan, &mut run.report)?,
             None => Vec::new(),
         };
+        self.spare_what_was_passed(&mut plan, &mut run.report);
         run.record(survey, &plan, &self.label)?;
         self.name_the_rest(&plan, run);
 
@@ -144,6 +145,21 @@ impl<'a, 'py> Release<'a, 'py> {
         }
         report.affected = survey.variables_holding(affected, |id| !plan.drops(id));
         Ok(taken)
+    }
+
+    /// Only torch's memory can be taken from an object that our caller still holds.
+    fn spare_what_was_passed(&self, plan: &mut Plan, report: &mut Report) {
+        let heap = &self.survey.heap;
+        let passed = self.targets.iter().filter(|target| target.passed_itself);
+        let reach = self.survey.reach(passed.filter_map(|target| heap.node_of(&target.object)));
+        for (node, buffer) in heap.buffers() {
+            if reach.contains(node as usize) && plan.dooms(node) && !heap.is(node, STORAGE) {
+                plan.spare(node);
+                let reason = "this call holds it until it returns: run free_all() now, and next \
+                              time pass the name in quotes";
+                report.skip(reason.into(), Some(buffer));
+            }
+        }
     }
 
     /// Says who keeps the rest of what the targets reached, and the command that would free it.

@@ -123,6 +123,7 @@ impl<'py> Run<'py> {
         } else {
             None
         };
+        let hoarders = frameworks::hoarders(self.notebook.names.py(), &mut self.notes)?;
         let Self { mut report, mut notes, before, .. } = self;
 
         let dropped_at = |report: &Report, place| {
@@ -155,12 +156,16 @@ impl<'py> Run<'py> {
 
         let last = after.as_ref().unwrap_or(&before);
         for &place in places.iter().filter(|place| place.is_gpu()) {
-            let pinned: u64 = after
-                .iter()
-                .flat_map(|after| &after.cached)
-                .filter(|cache| cache.1 == place)
-                .map(|cache| cache.2)
-                .sum();
+            let caches = after.iter().flat_map(|after| &after.cached).filter(|it| it.1 == place);
+            let mut pinned = 0;
+            for &(framework, _, bytes) in caches {
+                match hoarders.contains(&framework) {
+                    true => report.overhead.extend((bytes >= MIB).then(|| {
+                        Item::new(format!("unused, but kept by {framework}"), place, bytes)
+                    })),
+                    false => pinned += bytes,
+                }
+            }
             if pinned >= MIB {
                 let gain = if pinned >= segments::WORTH_COMPACTING_BYTES {
                     compaction_gain(py, place)?

@@ -1,6 +1,7 @@
 //! Changing where GPU memory comes from: `use_allocator()`, and the variants as libraries.
 
 mod arguments;
+pub mod cupy;
 mod host_memory;
 mod imports;
 mod library;
@@ -15,8 +16,9 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use vramreclaim_allocator::{Error, Variant};
 
-use crate::error::{ReclaimError, guarded};
+use crate::error::{ReclaimError, guarded, survivable};
 use crate::frameworks::Notes;
+use crate::heap::reflect::imported;
 use crate::report::{Allocator, Allocators};
 use arguments::{DEFAULT, Name, VramLimit};
 pub use host_memory::MappedHostMemory;
@@ -53,8 +55,16 @@ pub fn use_allocator(
 
 /// Every framework that can draw from `selection` is told here.
 fn switch_frameworks(py: Python<'_>, choice: Option<Choice>, notes: &mut Notes) -> PyResult<()> {
+    let has_cupy = imported(py, "cupy").is_some();
+    let has_torch = !py.import("importlib.util")?.call_method1("find_spec", ("torch",))?.is_none();
     // Torch goes first, as it may refuse, and a refusal must change nothing.
-    let earlier = torch::prepare(py, choice, notes)?;
+    let earlier = match has_torch || !has_cupy {
+        true => torch::prepare(py, choice, notes)?,
+        false => Default::default(),
+    };
+    if has_cupy && let Err(error) = survivable(py, cupy::switch(py, choice.is_some(), notes))? {
+        notes.add_failure("CuPy", "change its allocator", &error);
+    }
     selection::select(choice, earlier).map_err(to_python)
 }
 

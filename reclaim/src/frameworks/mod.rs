@@ -5,11 +5,12 @@ automod::dir!(pub "src/frameworks");
 pub mod torch;
 
 use itertools::Itertools;
+use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
 use crate::error::survivable;
 use crate::heap::reflect::imported;
-use crate::heap::{Buffer, HolderId, Inspector, Node};
+use crate::heap::{Buffer, HolderId, Inspector, Kind, Node};
 use crate::notebook::Slot;
 use crate::place::{Amounts, Place};
 use crate::survey::Survey;
@@ -20,6 +21,25 @@ pub struct Usage {
     pub place: Place,
     pub live_bytes: u64,
     pub cached_bytes: u64,
+}
+
+impl Usage {
+    /// Shares out a cache that spans a GPU and the host. The totals are exact, and live bytes are
+    /// taken to fill the VRAM first, as they arrive.
+    pub fn vram_first(live: u64, gpu: u32, in_vram: u64, on_host: u64) -> Vec<Self> {
+        let places = [
+            (Place::Gpu(gpu), in_vram, live),
+            (Place::Host, on_host, live.saturating_sub(in_vram)),
+        ];
+        let usage = |(place, all, live): (Place, u64, u64)| {
+            (all > 0).then(|| Self {
+                place,
+                live_bytes: live.min(all),
+                cached_bytes: all.saturating_sub(live),
+            })
+        };
+        places.into_iter().filter_map(usage).collect()
+    }
 }
 
 /// A framework's running counts in one place. Two readings bound the peak between them.
@@ -118,7 +138,9 @@ pub trait Framework: Sync {
             .into_iter()
             .map(|usage| (usage.place, usage.cached_bytes));
         let dying = buffers_of(survey, self.module()).filter(|&(node, _)| doomed(node));
-        Ok(cached.chain(dying.map(|(_, buffer)| (buffer.place, buffer.bytes))).collect())
+        let hoards = self.hoards(survey.heap.py())?;
+        let freed = cached.chain(dying.map(|(_, buffer)| (buffer.place, buffer.bytes)));
+        Ok(freed.filter(|(place, _)| !(hoards && place.is_gpu())).collect())
     }
 
     /// One line on how this holder could do without its memory.
@@ -130,6 +152,44 @@ pub trait Framework: Sync {
     ) -> PyResult<Option<String>> {
         Ok(None)
     }
+
+    /// The kinds whose insides tell the user nothing, such as a model's layers.
+    fn opaque_kinds(&self) -> &'static [Kind] {
+        &[]
+    }
+
+    /// Whether it has started on a GPU with an allocator that never gives memory back.
+    fn hoards(&self, _py: Python<'_>) -> PyResult<bool> {
+        Ok(false)
+    }
+
+    /// Whether it may have memory, streams or kernels in this GPU's context.
+    fn has_started_on(&self, _py: Python<'_>, _gpu: u32) -> PyResult<bool> {
+        Ok(false)
+    }
+
+    /// Whether `close_context()` may take the GPU from it, there being no other way to get it back.
+    fn may_lose_context(&self) -> bool {
+        false
+    }
+
+    /// The settings that stop it from taking a whole GPU. Asked even before it is imported.
+    fn growth(&self, _py: Python<'_>) -> PyResult<Option<GrowthSettings>> {
+        Ok(None)
+    }
+}
+
+/// An environment variable and its value.
+pub type Setting = (&'static str, &'static str);
+
+/// What a framework reads once, as it starts on a GPU.
+pub struct GrowthSettings {
+    /// Makes it take memory as it needs it.
+    pub on_demand: Setting,
+    /// Makes it draw from the driver's default pool, which can be trimmed from outside.
+    pub pooled: Setting,
+    /// How the user has sized its memory, if they have. The pool would not keep to it.
+    pub limit: Option<&'static str>,
 }
 
 pub struct Registration(pub &'static dyn Framework);
@@ -164,15 +224,35 @@ impl Notes {
         self.0.push(note.into());
     }
 
+    /// A broken framework fails at every step, and the first failure says it all.
+    pub fn add_failure(&mut self, framework: &str, task: &str, error: &PyErr) {
+        let opening = format!("{framework} could not ");
+        if !self.0.iter().any(|note| note.starts_with(&opening)) {
+            self.add(format!("{opening}{task}: {error}"));
+        }
+    }
+
     pub fn into_lines(self) -> Vec<String> {
         self.0.into_iter().unique().collect()
     }
 }
 
-pub fn active(py: Python<'_>) -> impl Iterator<Item = &'static dyn Framework> {
+pub fn all() -> impl Iterator<Item = &'static dyn Framework> {
     let all = inventory::iter::<Registration>().map(|registration| registration.0);
-    all.filter(|framework| imported(py, framework.module()).is_some())
-        .sorted_by_key(|framework| (framework.is_upstream(), framework.name()))
+    all.sorted_by_key(|framework| (framework.is_upstream(), framework.name()))
+}
+
+pub fn active(py: Python<'_>) -> impl Iterator<Item = &'static dyn Framework> {
+    all().filter(move |framework| imported(py, framework.module()).is_some())
+}
+
+pub fn opaque_kinds() -> Vec<Kind> {
+    all().flat_map(|framework| framework.opaque_kinds()).copied().collect()
+}
+
+/// A module that importing the framework should have loaded. Nothing is imported here.
+pub fn loaded<'py>(py: Python<'py>, module: &str) -> PyResult<Bound<'py, PyModule>> {
+    imported(py, module).ok_or_else(|| PyImportError::new_err(format!("{module} is not loaded")))
 }
 
 /// Puts one question to every active framework. One that fails costs a note and stops nothing.
@@ -186,10 +266,23 @@ pub fn ask<T>(
     for framework in active(py) {
         match survivable(py, question(framework))? {
             Ok(answer) => answers.push(answer),
-            Err(error) => notes.add(format!("{} could not {task}: {error}", framework.name())),
+            Err(error) => notes.add_failure(framework.name(), task, &error),
         }
     }
     Ok(answers)
+}
+
+/// The names of the frameworks that will not give their GPU memory back. Each gets a note.
+pub fn hoarders(py: Python<'_>, notes: &mut Notes) -> PyResult<Vec<&'static str>> {
+    let name = |framework: &dyn Framework| Ok(framework.hoards(py)?.then(|| framework.name()));
+    let names = ask(py, notes, "name its allocator", name)?.into_iter().flatten().collect_vec();
+    for name in &names {
+        notes.add(format!(
+            "{name} has started with an allocator that keeps the GPU memory it takes. Next time, \
+             run %load_ext vramreclaim or reclaim.allow_growth() before {name} first uses the GPU"
+        ));
+    }
+    Ok(names)
 }
 
 /// Every framework's count, with its name.

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 
 use super::{BoxedInspector, Caution, Framework, Notes, Registration};
-use crate::heap::{Findings, Inspector, Kind, Pattern};
+use crate::heap::{Kind, Marker};
 
 pub const MEMOISED: Kind = "functools.lru_cache";
 
@@ -20,7 +20,8 @@ impl Framework for Interpreter {
     }
 
     fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
-        Ok(Some(Box::new(Memoised(py.import("functools")?.getattr("_lru_cache_wrapper")?.cast_into()?))))
+        let class = py.import("functools")?.getattr("_lru_cache_wrapper")?;
+        Ok(Some(Box::new(Marker(class.cast_into()?, MEMOISED))))
     }
 
     #[allow(unsafe_code)]
@@ -35,18 +36,5 @@ impl Framework for Interpreter {
 
     fn is_upstream(&self) -> bool {
         true
-    }
-}
-
-/// Only marks the caches: the collector already sees what is in them.
-struct Memoised<'py>(Bound<'py, pyo3::types::PyType>);
-
-impl<'py> Inspector<'py> for Memoised<'py> {
-    fn patterns(&self) -> Vec<(Pattern<'py>, Kind)> {
-        vec![(Pattern::Subclass(self.0.clone()), MEMOISED)]
-    }
-
-    fn inspect(&self, _kind: Kind, _object: &Bound<'py, PyAny>, _found: &mut Findings<'py>) -> PyResult<()> {
-        Ok(())
     }
 }

@@ -6,7 +6,6 @@ use vramreclaim_allocator::segments;
 use super::{Caution, Framework, Gauge, Notes, Registration, Usage};
 use crate::allocators::Library;
 use crate::gpu::driver;
-use crate::place::Place;
 
 struct Variants;
 inventory::submit!(Registration(&Variants));
@@ -30,14 +29,14 @@ impl Framework for Variants {
             for library in Library::all_loaded() {
                 let counted = (library.statistics)(device.index as i32);
                 let on_gpu = counted.usage.vram_bytes + counted.usage.managed_bytes;
-                // The totals are exact. Live bytes are taken to fill the VRAM first, as they arrive.
-                let mut live = counted.cache.allocated_bytes.current;
-                for (place, bytes) in [(Place::Gpu(device.index), on_gpu), (Place::Host, counted.usage.host_bytes)] {
-                    let here = live.min(bytes);
-                    live -= here;
-                    let usage = Usage { place, live_bytes: here as u64, cached_bytes: (bytes - here) as u64 };
-                    usages.extend((bytes > 0).then_some(usage));
-                }
+                let (live, on_host) =
+                    (counted.cache.allocated_bytes.current, counted.usage.host_bytes);
+                usages.extend(Usage::vram_first(
+                    live as u64,
+                    device.index,
+                    on_gpu as u64,
+                    on_host as u64,
+                ));
             }
         }
         Ok(usages)

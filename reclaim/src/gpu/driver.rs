@@ -136,7 +136,7 @@ pub fn knows_address(address: usize) -> bool {
 
 /// A device's existing primary context, current on this thread until it is dropped.
 pub struct Context {
-    device: sys::CUdevice,
+    pub(super) device: sys::CUdevice,
     _this_thread: PhantomData<*const ()>,
 }
 

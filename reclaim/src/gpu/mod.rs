@@ -1,10 +1,12 @@
 //! The GPUs, as the driver and NVML see them. Both are loaded at run time, and neither is needed.
 
+pub mod default_pool;
 pub mod driver;
 mod nvml;
+pub mod reset;
 
 use crate::frameworks::Notes;
-pub use nvml::Memory;
+pub use nvml::{Memory, lacks_pools};
 
 /// One GPU at one moment.
 pub struct Gpu {
@@ -32,9 +34,14 @@ pub fn read_all(notes: &mut Notes) -> Vec<Gpu> {
         .collect()
 }
 
-/// Reads the GPUs on which this process has a context. With none, NVML is not even loaded.
+/// Reads the GPUs on which this process has a context, or has closed one. With none, NVML is not
+/// even loaded.
 pub fn read_in_use(notes: &mut Notes) -> Vec<Gpu> {
-    driver::in_use().map(|device| read(device.index, &device.uuid, true, notes)).collect()
+    let devices = driver::devices().into_iter().flatten();
+    devices
+        .filter(|device| device.has_context || reset::was_destroyed(device.index))
+        .map(|device| read(device.index, &device.uuid, device.has_context, notes))
+        .collect()
 }
 
 fn read(index: u32, uuid: &str, in_use: bool, notes: &mut Notes) -> Gpu {

@@ -2,6 +2,7 @@
 
 use std::sync::{Mutex, PoisonError};
 
+use nvml_wrapper::enum_wrappers::device::GpuVirtualizationMode;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
@@ -52,6 +53,19 @@ pub fn visible_uuids() -> Result<Vec<String>, NvmlError> {
         Err(_) => all.iter().find(|uuid| !entry.is_empty() && uuid.starts_with(entry)).cloned(),
     };
     Ok(wanted.split(',').map(str::trim).map_while(find).collect())
+}
+
+/// Whether a visible GPU may have no stream-ordered pools: one before Pascal, or a vGPU, which has
+/// them only if its host allows unified memory. Asking the driver itself would start CUDA.
+pub fn lacks_pools() -> bool {
+    let lacks = |uuid: String| {
+        let device = library()?.device_by_uuid(uuid)?;
+        Ok::<_, NvmlError>(
+            device.cuda_compute_capability().is_ok_and(|capability| capability.major < 6)
+                || device.virtualization_mode()? == GpuVirtualizationMode::Vgpu,
+        )
+    };
+    visible_uuids().into_iter().flatten().any(|uuid| lacks(uuid).unwrap_or(false))
 }
 
 pub fn memory(uuid: &str, in_use: bool) -> Result<Memory, NvmlError> {

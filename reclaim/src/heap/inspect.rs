@@ -76,3 +76,16 @@ pub trait Inspector<'py> {
         found: &mut Findings<'py>,
     ) -> PyResult<()>;
 }
+
+/// Only gives a type's instances a kind: the collector already sees what is in them.
+pub struct Marker<'py>(pub Bound<'py, PyType>, pub Kind);
+
+impl<'py> Inspector<'py> for Marker<'py> {
+    fn patterns(&self) -> Vec<(Pattern<'py>, Kind)> {
+        vec![(Pattern::Subclass(self.0.clone()), self.1)]
+    }
+
+    fn inspect(&self, _: Kind, _: &Bound<'py, PyAny>, _: &mut Findings<'py>) -> PyResult<()> {
+        Ok(())
+    }
+}

@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 
 use graph::Adjacency;
 pub use graph::Node;
-pub use inspect::{Buffer, Findings, Inspector, Kind, Link, Pattern};
+pub use inspect::{Buffer, Findings, Inspector, Kind, Link, Marker, Pattern};
 pub use ownership::{HolderId, Ownership, SetId};
 pub use path::{branches, describe};
 pub use tree::Tree;

@@ -51,6 +51,7 @@ macro_rules! result {
 
 mod allocators;
 mod freed;
+mod growth;
 mod history;
 mod holders;
 pub mod html;
@@ -61,6 +62,7 @@ pub mod text;
 
 pub use allocators::{Allocator, Allocators};
 pub use freed::{Change, Item, Report};
+pub use growth::GrowthReport;
 pub use history::{Cell, CellMemory, Growth, History};
 pub use holders::{Branch, Holder, Holders, Share, Total};
 pub use oom::OomNote;

@@ -2,14 +2,13 @@
 
 use std::cmp::Reverse;
 
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::Survey;
-use crate::frameworks::torch::{MODULE, TENSOR};
 use crate::frameworks::{self, Notes};
-use crate::heap::{HolderId, Kind, Node, SetId, Tree, branches, describe};
+use crate::heap::{HolderId, Node, SetId, Tree, branches, describe};
 use crate::notebook::Role;
 use crate::place::{MIB, Place};
 use crate::report::{Branch, Holder, Share};
@@ -17,7 +16,6 @@ use crate::report::{Branch, Holder, Share};
 /// Each path costs a search from its holder, so only the largest holders get one.
 const ROWS_WITH_PATHS: usize = 20;
 const LISTED_SHARERS: usize = 8;
-const OPAQUE: [Kind; 2] = [MODULE, TENSOR];
 
 /// A survey's holders, seen as they will be once some are gone.
 pub struct Listing<'a, 'py> {
@@ -37,8 +35,15 @@ impl<'a, 'py> Listing<'a, 'py> {
         for (node, buffer) in survey.heap.buffers().filter(|&(node, _)| counts(node)) {
             *by_set.entry((survey.ownership.set(node), buffer.place)).or_default() += buffer.bytes;
         }
-        let remaining =
-            |set| survey.ownership.members(set).iter().copied().filter(|&id| remains(id)).collect();
+        // A compiler's caches are spread over many modules, which go together under one name.
+        let identity = |&id: &HolderId| match survey.holder(id) {
+            cache if cache.is_a_cache() => Either::Left(&cache.name),
+            _ => Either::Right(id),
+        };
+        let remaining = |set| {
+            let members = survey.ownership.members(set).iter().copied();
+            members.filter(|&id| remains(id)).unique_by(identity).collect()
+        };
         let shares = by_set
             .into_iter()
             .sorted()
@@ -153,21 +158,24 @@ impl Survey<'_> {
     /// The way from a holder to most of the bytes in its `tree`.
     pub fn path(&self, id: HolderId, tree: &Tree) -> String {
         match self.start(id, tree) {
-            Some((root, name)) => describe(&self.heap, tree, root, name, &OPAQUE),
+            Some((root, name)) => {
+                describe(&self.heap, tree, root, name, &frameworks::opaque_kinds())
+            }
             None => self.holder(id).name.clone(),
         }
     }
 
     fn branches(&self, id: HolderId, tree: &Tree) -> Vec<Branch> {
-        let found = self
-            .start(id, tree)
-            .map(|(root, name)| branches(&self.heap, tree, root, name, &OPAQUE));
+        let found = self.start(id, tree).map(|(root, name)| {
+            branches(&self.heap, tree, root, name, &frameworks::opaque_kinds())
+        });
         found.into_iter().flatten().map(|(path, bytes)| Branch { path, bytes }).collect()
     }
 
     /// The heaviest root of a holder's tree, and how a path from there begins.
     fn start(&self, id: HolderId, tree: &Tree) -> Option<(usize, &str)> {
-        let (holder, root) = (self.holder(id), tree.heaviest(tree.roots())?);
+        let holder = Some(self.holder(id)).filter(|holder| !holder.is_a_cache())?;
+        let root = tree.heaviest(tree.roots())?;
         let entry = holder.entries.iter().find(|entry| entry.object == tree.nodes()[root]);
         Some((root, entry.and_then(|entry| entry.label.as_ref()).unwrap_or(&holder.name)))
     }

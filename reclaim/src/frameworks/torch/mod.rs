@@ -17,7 +17,7 @@ pub mod segments;
 use pyo3::prelude::*;
 
 use super::{BoxedInspector, Caution, Framework, Gauge, Notes, Overhead, Registration, Usage};
-use crate::heap::{HolderId, Node};
+use crate::heap::{HolderId, Kind, Node};
 use crate::notebook::Slot;
 use crate::place::{Amounts, Place};
 use crate::survey::Survey;
@@ -84,5 +84,14 @@ impl Framework for PyTorch {
         place: Place,
     ) -> PyResult<Option<String>> {
         advice::advise(survey, holder, place)
+    }
+
+    fn opaque_kinds(&self) -> &'static [Kind] {
+        &[MODULE, TENSOR]
+    }
+
+    /// Torch does not say on which devices it has streams and handles.
+    fn has_started_on(&self, py: Python<'_>, _gpu: u32) -> PyResult<bool> {
+        Ok(api::started_cuda(py)?.is_some())
     }
 }

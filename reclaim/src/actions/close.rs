@@ -1,0 +1,129 @@
+//! `close_context()`: Numba's `cuda.close()`, refused wherever it would break something.
+
+use itertools::Itertools;
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+
+use super::collect::Collection;
+use super::meter::Reading;
+use super::plan::Plan;
+use super::run::Run;
+use crate::error::{ReclaimError, guarded, survivable};
+use crate::frameworks;
+use crate::gpu::{driver, reset};
+use crate::heap::Node;
+use crate::notebook::{Notebook, Role};
+use crate::place::Place;
+use crate::report::{Item, Report};
+use crate::survey::Survey;
+
+/// A GPU's number, as `0`, `"0"`, `"cuda:0"` or `"/GPU:0"`.
+pub struct GpuIndex(u32);
+
+impl FromPyObject<'_, '_> for GpuIndex {
+    type Error = PyErr;
+
+    fn extract(device: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let typed = device.str()?.to_string_lossy().trim().to_lowercase();
+        let number = match typed.rsplit_once(':') {
+            Some((kind, number)) if kind.ends_with("cuda") || kind.ends_with("gpu") => number,
+            _ => &typed,
+        };
+        number.parse().map(Self).map_err(|_| {
+            PyValueError::new_err(format!("{typed:?} is not a GPU: give its number, such as 0"))
+        })
+    }
+}
+
+/// Destroys this process's CUDA context, the last resort after TensorFlow.
+#[pyfunction]
+#[pyo3(signature = (device=GpuIndex(0)), text_signature = "(device=0)")]
+pub fn close_context(py: Python<'_>, device: GpuIndex) -> PyResult<Report> {
+    guarded(|| {
+        let GpuIndex(gpu) = device;
+        require_context(gpu)?;
+        let lost = frameworks_to_lose(py, gpu)?;
+        let mut run = Run::begin(Notebook::current(py)?, false)?;
+        if run.is_halted() {
+            return run.finish();
+        }
+        let survey = run.survey(&[])?;
+        let is_there =
+            |node| survey.heap.buffer(node).is_some_and(|it| it.place == Place::Gpu(gpu));
+        require_no_data(&survey, gpu, &is_there)?;
+        // However small, an old output would be left pointing at freed memory.
+        let plan = Plan::new(&survey, &[], is_there, 1);
+        run.record(&survey, &plan, "garbage")?;
+        run.clear(plan.into_slots(survey), Collection::full(py)?)?;
+        // The driver's pool outlives the context, and cannot be trimmed without one.
+        run.trim()?;
+
+        let before = Reading::take(py, &mut run.notes)?;
+        py.detach(|| reset::destroy_context(gpu))?;
+        for name in lost {
+            run.notes.add(format!(
+                "{name} cannot use GPU {gpu} again until the kernel restarts, and trying can crash it"
+            ));
+        }
+        let place = Place::Gpu(gpu);
+        run.report.held.retain(|holder| holder.device != place);
+        run.report.dropped.extend(
+            (before.native_bytes(place))
+                .map(|bytes| Item::new("CUDA context and native code", place, bytes)),
+        );
+        run.finish()
+    })
+}
+
+fn require_context(gpu: u32) -> PyResult<()> {
+    let open = driver::in_use().map(|device| device.index).collect_vec();
+    if open.contains(&gpu) {
+        return Ok(());
+    }
+    let others = match open.is_empty() {
+        true => "there is nothing to close".to_owned(),
+        false => format!("it has one on GPU {}", open.iter().join(" and ")),
+    };
+    Err(ReclaimError::new_err(format!("this process has no CUDA context on GPU {gpu}: {others}")))
+}
+
+/// The names of the frameworks that will lose the GPU, or the refusal of one that must not.
+fn frameworks_to_lose(py: Python<'_>, gpu: u32) -> PyResult<Vec<&'static str>> {
+    let (mut lost, mut obstacles) = (Vec::new(), Vec::new());
+    for framework in frameworks::active(py) {
+        let name = framework.name();
+        match survivable(py, framework.has_started_on(py, gpu))? {
+            Ok(false) => {}
+            Ok(true) if framework.may_lose_context() => lost.push(name),
+            Ok(true) => obstacles.push(format!("{name} has started on it")),
+            Err(error) => obstacles.push(format!("{name} may have started on it ({error})")),
+        }
+    }
+    match obstacles.is_empty() {
+        true => Ok(lost),
+        false => Err(refusal(gpu, &obstacles.join(", "), "Run %vram free instead, or restart")),
+    }
+}
+
+fn require_no_data(survey: &Survey<'_>, gpu: u32, is_there: &dyn Fn(Node) -> bool) -> PyResult<()> {
+    if survey.has_busy_thread() {
+        return Err(refusal(gpu, "another thread may be using it", "Stop that thread first"));
+    }
+    let names = (survey.heap.buffers().filter(|&(node, _)| is_there(node)))
+        .flat_map(|(node, _)| survey.holders_of(node))
+        .filter(|holder| holder.role == Role::Variable)
+        .map(|holder| holder.name.as_str())
+        .unique()
+        .sorted()
+        .collect_vec();
+    if names.is_empty() {
+        return Ok(());
+    }
+    let release = survey.notebook.command("release", &names);
+    let problem = format!("the data of {} would be lost", names.join(", "));
+    Err(refusal(gpu, &problem, &format!("Save what you need, then run {release}")))
+}
+
+fn refusal(gpu: u32, problem: &str, advice: &str) -> PyErr {
+    ReclaimError::new_err(format!("the context on GPU {gpu} was not closed: {problem}. {advice}"))
+}

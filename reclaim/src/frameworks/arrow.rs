@@ -1,0 +1,145 @@
+//! Arrow, which also holds the strings of pandas and the rows of Hugging Face datasets.
+
+use std::cell::LazyCell;
+use std::ops::Range;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyType;
+
+use super::{BoxedInspector, Caution, Framework, Notes, Registration, Usage, loaded};
+use crate::heap::reflect::Getter;
+use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
+use crate::place::Place;
+
+const BUFFER: Kind = "pyarrow buffer";
+const ARRAY: Kind = "pyarrow array";
+const COLUMN: Kind = "pyarrow chunked array";
+const TABLE: Kind = "pyarrow table";
+/// Each part is shown to Python as a new object, which lives only as long as the walk.
+static PART: Link = Link { label: "", native: true };
+
+struct Arrow;
+inventory::submit!(Registration(&Arrow));
+
+impl Framework for Arrow {
+    fn module(&self) -> &'static str {
+        "pyarrow"
+    }
+
+    fn name(&self) -> &'static str {
+        "Arrow"
+    }
+
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+        let library = loaded(py, "pyarrow.lib")?;
+        let class = |name| Ok::<_, PyErr>(library.getattr(name)?.cast_into::<PyType>()?);
+        Ok(Some(Box::new(Parts {
+            buffer: class("Buffer")?,
+            array: class("Array")?,
+            dictionary: class("DictionaryArray")?,
+            column: class("ChunkedArray")?,
+            table: class("_Tabular")?,
+            python_type: class("ExtensionType")?,
+            mapped_files: LazyCell::new(mapped_files),
+        })))
+    }
+
+    fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
+        let live_bytes = pool(py)?.call_method0("bytes_allocated")?.extract()?;
+        Ok(vec![Usage { place: Place::Host, live_bytes, cached_bytes: 0 }])
+    }
+
+    /// Arrow has an allocator of its own, which `malloc_trim` does not reach.
+    fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
+        pool(py)?.call_method0("release_unused").map(drop)
+    }
+
+    fn opaque_kinds(&self) -> &'static [Kind] {
+        &[ARRAY, COLUMN, TABLE]
+    }
+}
+
+fn pool(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
+    loaded(py, "pyarrow.lib")?.call_method0("default_memory_pool")
+}
+
+/// Where files on disk are mapped, in order. An Arrow buffer does not say that it is one.
+fn mapped_files() -> Vec<Range<usize>> {
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
+    let range = |line: &str| {
+        let path = &line[line.find('/')?..];
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let address = |hex| usize::from_str_radix(hex, 16).ok();
+        let is_in_ram = path.starts_with("/dev/") || path.starts_with("/memfd:");
+        (!is_in_ram).then_some(address(start)?..address(end)?)
+    };
+    maps.lines().filter_map(range).collect()
+}
+
+struct Parts<'py> {
+    buffer: Bound<'py, PyType>,
+    array: Bound<'py, PyType>,
+    dictionary: Bound<'py, PyType>,
+    column: Bound<'py, PyType>,
+    table: Bound<'py, PyType>,
+    python_type: Bound<'py, PyType>,
+    mapped_files: LazyCell<Vec<Range<usize>>>,
+}
+
+impl<'py> Inspector<'py> for Parts<'py> {
+    fn patterns(&self) -> Vec<(Pattern<'py>, Kind)> {
+        [(&self.buffer, BUFFER), (&self.array, ARRAY), (&self.column, COLUMN), (&self.table, TABLE)]
+            .map(|(class, kind)| (Pattern::Subclass(class.clone()), kind))
+            .into()
+    }
+
+    fn inspect(
+        &self,
+        kind: Kind,
+        object: &Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()> {
+        let py = object.py();
+        let parts = match kind {
+            BUFFER => return self.buffer(object, found),
+            ARRAY => {
+                if raw::is_a(object, &self.dictionary) {
+                    found.link(Getter::new(&self.dictionary, "dictionary")?.get(object)?, &PART);
+                }
+                self.array.call_method1(intern!(py, "buffers"), (object,))?
+            }
+            // Wrapping the chunks of a type that was defined in Python would run its code.
+            COLUMN
+                if raw::is_a(
+                    &Getter::new(&self.column, "type")?.get(object)?,
+                    &self.python_type,
+                ) =>
+            {
+                let bytes = self.column.call_method1("get_total_buffer_size", (object,))?;
+                found.buffer(Buffer::new(Place::Host, 0, bytes.extract()?));
+                return Ok(());
+            }
+            COLUMN => Getter::new(&self.column, "chunks")?.get(object)?,
+            _ => Getter::new(&self.table, "columns")?.get(object)?,
+        };
+        parts.try_iter()?.try_for_each(|part| part.map(|part| found.link(part, &PART)))
+    }
+}
+
+impl<'py> Parts<'py> {
+    fn buffer(&self, buffer: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        let py = buffer.py();
+        if !buffer.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            return Ok(());
+        }
+        let address: usize = buffer.getattr(intern!(py, "address"))?.extract()?;
+        let at = self.mapped_files.partition_point(|file| file.end <= address);
+        let is_mapped = self.mapped_files.get(at).is_some_and(|file| file.contains(&address));
+        let place = if is_mapped { Place::Disk } else { Place::Host };
+        let bytes = buffer.getattr(intern!(py, "size"))?.extract()?;
+        // It may wrap a NumPy array, and does not say.
+        found.buffer(Buffer { borrowed: true, ..Buffer::new(place, address, bytes) });
+        Ok(())
+    }
+}

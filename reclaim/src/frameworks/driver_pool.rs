@@ -1,0 +1,61 @@
+//! The driver's default pool. JAX and TensorFlow draw from it once `allow_growth()` has run, and so
+//! does anything that calls `cudaMallocAsync`. They count what they use; this counts the rest.
+
+use pyo3::prelude::*;
+
+use super::{Caution, Framework, Notes, Registration, Usage};
+use crate::gpu::default_pool::DefaultPool;
+use crate::gpu::driver::{self, Context};
+use crate::heap::reflect::imported;
+use crate::place::Place;
+
+struct DriverPool;
+inventory::submit!(Registration(&DriverPool));
+
+impl Framework for DriverPool {
+    fn module(&self) -> &'static str {
+        "reclaim"
+    }
+
+    fn name(&self) -> &'static str {
+        "driver pool"
+    }
+
+    fn is_upstream(&self) -> bool {
+        true
+    }
+
+    fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
+        if is_torchs_cache(py)? {
+            return Ok(Vec::new());
+        }
+        let unused = each_pool(|pool| pool.unused_bytes())?;
+        let usage =
+            |(gpu, cached_bytes)| Usage { place: Place::Gpu(gpu), live_bytes: 0, cached_bytes };
+        Ok(unused.into_iter().map(usage).collect())
+    }
+
+    fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
+        py.detach(|| each_pool(|pool| pool.trim()))?;
+        Ok(())
+    }
+}
+
+fn each_pool<T>(
+    action: impl Fn(&DefaultPool<'_>) -> driver::Result<T>,
+) -> driver::Result<Vec<(u32, T)>> {
+    let mut results = Vec::new();
+    for device in driver::in_use() {
+        if let Some(pool) = DefaultPool::of(&Context::enter(device.index)?)? {
+            results.push((device.index, action(&pool)?));
+        }
+    }
+    Ok(results)
+}
+
+/// With `backend:cudaMallocAsync`, torch reports this same pool as its own.
+fn is_torchs_cache(py: Python<'_>) -> PyResult<bool> {
+    let Some(native) = imported(py, "torch._C") else { return Ok(false) };
+    let Some(backend) = native.getattr_opt("_cuda_getAllocatorBackend")? else { return Ok(false) };
+    backend.call0()?.eq("cudaMallocAsync")
+}
