@@ -76,3 +76,8 @@ class Book:
     def alive(self):
         """How many of the watched storages still exist."""
         return sum(not storage.expired() for storage in self.watched)
+
+
+def held(book):
+    """Each holder's largest row, by name."""
+    return {row.name: row for row in reversed(book["reclaim.holders()"].holders)}

@@ -50,7 +50,8 @@ def driver_folder():
 
 def environment(**variables):
     """The environment of a process that finds the simulator as its driver, and this module."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("CUDA_")}
+    ours = ("CUDA_", "TF_", "XLA_")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(ours)}
     return {
         **inherited,
         "LD_LIBRARY_PATH": driver_folder().name,
@@ -131,6 +132,10 @@ class Simulator:
     def old_driver(self):
         """Takes away NVML's v2 memory query, and ``cuMemCreate`` on the host."""
         self.call("simUseOldDriver")
+
+    def vgpu(self):
+        """Makes NVML call the GPUs virtual."""
+        self.call("simUseVgpu")
 
     def start(self, device=0):
         """Does what a framework does first: creates the primary context and makes it current."""

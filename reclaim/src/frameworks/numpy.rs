@@ -53,7 +53,12 @@ impl<'py> Inspector<'py> for Arrays<'py> {
         vec![(Pattern::Subclass(self.array.clone()), ARRAY)]
     }
 
-    fn inspect(&self, _kind: Kind, array: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+    fn inspect(
+        &self,
+        _kind: Kind,
+        array: &Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()> {
         let base = self.base.get(array)?;
         found.link(base.clone(), &BASE);
         if raw::is_a(&base, &self.array) {
@@ -61,7 +66,11 @@ impl<'py> Inspector<'py> for Arrays<'py> {
         }
         let (bytes, borrowed) = (self.nbytes.get(array)?.extract()?, !base.is_none());
         let place = if raw::is_a(&base, &self.mapping) { Place::Disk } else { Place::Host };
-        let (address, bytes) = if borrowed || bytes >= LOCATED_FROM_BYTES { self.extent(array, bytes)? } else { (0, bytes) };
+        let (address, bytes) = if borrowed || bytes >= LOCATED_FROM_BYTES {
+            self.extent(array, bytes)?
+        } else {
+            (0, bytes)
+        };
         found.buffer(match !borrowed && arrays::is_parked(address) {
             true => Buffer { away: Some(PARKED), ..Buffer::new(Place::Disk, address, bytes) },
             false => Buffer { borrowed, ..Buffer::new(place, address, bytes) },
@@ -70,7 +79,11 @@ impl<'py> Inspector<'py> for Arrays<'py> {
         let dtype = self.dtype.get(array)?;
         if !borrowed && dtype.getattr(intern!(array.py(), "hasobject"))?.is_truthy()? {
             match dtype.getattr("kind")?.extract()? {
-                'O' => self.flat.get(array)?.try_iter()?.try_for_each(|element| element.map(|element| found.link(element, &ELEMENT)))?,
+                'O' => {
+                    self.flat.get(array)?.try_iter()?.try_for_each(|element| {
+                        element.map(|element| found.link(element, &ELEMENT))
+                    })?
+                }
                 'V' => found.link(self.array.call_method1("tolist", (array,))?, &BASE),
                 _ => {}
             }
@@ -85,7 +98,9 @@ impl<'py> Arrays<'py> {
         let interface = self.interface.get(array)?.cast_into::<PyDict>()?.into_any();
         let first: usize = interface.get_item("data")?.get_item(0)?.extract()?;
         let shape: Vec<isize> = interface.get_item("shape")?.extract()?;
-        let Some(strides) = interface.get_item("strides")?.extract::<Option<Vec<isize>>>()?.filter(|_| bytes > 0) else {
+        let Some(strides) =
+            interface.get_item("strides")?.extract::<Option<Vec<isize>>>()?.filter(|_| bytes > 0)
+        else {
             return Ok((first, bytes));
         };
         let spans = || shape.iter().zip(&strides).map(|(length, stride)| (length - 1) * stride);

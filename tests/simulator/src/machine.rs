@@ -58,6 +58,7 @@ pub struct Machine {
     pub calls: HashMap<&'static str, usize>,
     pub process_view: ProcessView,
     pub old_driver: bool,
+    pub is_vgpu: bool,
     /// The process that called `cuInit`, and the devices it sees.
     started: Option<(u32, Vec<Gpu>)>,
 }

@@ -15,6 +15,7 @@ const FUNCTION_NOT_FOUND: Code = 13;
 pub const FIRST_HANDLE: usize = 0x3000;
 /// Above the largest PID that Linux gives out.
 const HOST_PID_OFFSET: u32 = 1 << 22;
+const VIRTUALIZATION_VGPU: u32 = 2;
 const MEMORY_V2: usize = 40 | 2 << 24;
 
 #[repr(C)]
@@ -75,6 +76,9 @@ entry_points! {
     fn nvmlDeviceGetName(_machine, device: usize, name: Out<u8>, room: u32) {
         gpu_of(device)?;
         write_text(DEVICE_NAME, name, room)?;
+    }
+    fn nvmlDeviceGetVirtualizationMode(machine, _device: usize, mode: Out<u32>) {
+        mode.set(if machine.is_vgpu { VIRTUALIZATION_VGPU } else { 0 })?;
     }
     fn nvmlDeviceGetMemoryInfo(machine, device: usize, memory: Out<[usize; 3]>) {
         let gpu = gpu_of(device)?;

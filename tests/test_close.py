@@ -1,0 +1,81 @@
+"""``close_context()``, on the simulator. TensorFlow's side of it is in ``test_tensorflow.py``."""
+
+import textwrap
+
+import pytest
+import simulated
+
+REFUSAL = """
+import pytest, reclaim
+def refusal(*device):
+    with pytest.raises(reclaim.ReclaimError) as caught:
+        reclaim.close_context(*device)
+    assert "cuDevicePrimaryCtxReset_v2" not in sim.calls()
+    return str(caught.value)
+"""
+
+
+def run(code, runner=simulated.run):
+    runner(REFUSAL + textwrap.dedent(code))
+
+
+@pytest.mark.parametrize("typed", ["1", "'1'", "'cuda:1'", "'/GPU:1'"])
+def test_it_returns_all_of_one_gpu_and_leaves_the_other(typed):
+    run(f"""
+        sim.allocate(GiB, device=0)
+        sim.allocate(4 * GiB, device=1)
+        sim.fill_default_pool(2 * GiB, device=1)
+        report = reclaim.close_context({typed})
+        assert report.confirmed and report.freed_bytes == 6 * GiB + CONTEXT_BYTES, report
+        assert sum(item.bytes for item in report.dropped) == report.freed_bytes, report
+        assert (sim.contexts(), sim.vram_bytes(0), sim.vram_bytes(1)) == (1, GiB, 0)
+    """)
+
+
+def test_it_creates_no_context_to_close():
+    run("""
+        assert "nothing to close" in refusal()
+        sim.start(1)
+        assert "it has one on GPU 1" in refusal(0)
+        assert sim.contexts() == 1
+    """)
+
+
+def test_it_refuses_once_torch_has_started():
+    run(
+        """
+        kept = torch.arange(4).cuda()
+        assert "torch has started on it" in refusal()
+        assert kept.tolist() == [0, 1, 2, 3]
+        """,
+        simulated.run_with_torch,
+    )
+
+
+def test_it_refuses_when_a_framework_cannot_say():
+    run("""
+        import types
+        sim.start()
+        sys.modules["jax"] = types.ModuleType("jax")
+        assert "JAX may have started on it" in refusal()
+    """)
+
+
+def test_it_refuses_while_a_thread_works():
+    run("""
+        import threading
+        sim.start()
+        def spin():
+            while True:
+                pass
+        threading.Thread(target=spin, daemon=True).start()
+        assert "another thread" in refusal()
+    """)
+
+
+@pytest.mark.parametrize(
+    ("line", "advice"),
+    [("%vram close -1", "such as 0"), ("%vram close all", "such as 0"), ("%vram close 9", "GPU 9")],
+)
+def test_the_magic_explains_a_mistake(book, line, advice):
+    assert advice in book.run(line, raises="UsageError")
