@@ -64,6 +64,14 @@ def test_without_watching_the_variable_is_a_guess_and_says_so(book, device):
     assert "Cell 5 has grown 4 runs" in chart and "a guess" in chart and "█" in chart
 
 
+@pytest.mark.parametrize("switch", ["on", "off"])
+def test_a_cell_may_grow_by_its_outputs(book, device, switch):
+    book.run(f"%vram watch {switch}")
+    rerun(book, "block(40)", 4)
+    (growth,) = growing(book)
+    assert growth.holder.startswith("Out[") and "%vram free" in growth.advice
+
+
 def test_an_edited_cell_is_known_by_its_id(book, device):
     book.run("kept = []")
     for edit in range(3):

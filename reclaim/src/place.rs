@@ -31,6 +31,13 @@ impl Place {
         }
     }
 
+    /// For the start of a line.
+    pub fn title(self) -> String {
+        let mut name = self.to_string();
+        name[..1].make_ascii_uppercase();
+        name
+    }
+
     /// The name in results, which is torch's.
     pub fn device_name(self) -> String {
         match self {

@@ -3,6 +3,7 @@
 use itertools::Itertools;
 use pyo3::prelude::*;
 
+use super::plan::WORTH_DROPPING_BYTES;
 use crate::error::guarded;
 use crate::frameworks::{self, Notes};
 use crate::notebook::{Notebook, Target};
@@ -52,13 +53,18 @@ pub fn holders(py: Python<'_>, target: Option<Bound<'_, PyAny>>) -> PyResult<Hol
                 )
             }
         };
-        Ok(Holders {
-            next: listing.next_command(&rows),
-            holders: rows,
-            target,
-            totals,
-            notes: notes.into_lines(),
-        })
+        // What costs the user nothing comes first.
+        let scarcest = rows.first().map(|row| row.device);
+        let can_free = rows.iter().any(|row| {
+            Some(row.device) == scarcest
+                && row.is_reclaimable()
+                && row.alone_bytes >= WORTH_DROPPING_BYTES
+        });
+        let next = match can_free {
+            true => Some(notebook.free_command().into()),
+            false => listing.next_command(&rows),
+        };
+        Ok(Holders { next, holders: rows, target, totals, notes: notes.into_lines() })
     })
 }
 

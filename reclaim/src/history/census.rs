@@ -25,16 +25,18 @@ impl Census {
             holder.bytes.saturating_sub(earlier.map_or(0, |earlier| earlier.bytes))
         };
         let top = self.at(place).max_by_key(|holder| (gain(holder), holder.bytes))?;
-        (gain(top) * 4 >= growth_bytes).then(|| top.clone())
+        (gain(top) * 4 >= growth_bytes).then(|| advised(top))
     }
 
     /// Brings the path to a measured holder up to date, or guesses a holder where none was.
     pub fn explain(&self, growth: &mut Growth, streak: &Streak) {
         let found = match growth.holder_is_measured {
             true => growth.holder.as_ref().and_then(|name| self.named(streak.place, name)),
-            false => self.likeliest(streak),
+            false => self
+                .likeliest(streak)
+                .or_else(|| self.named(streak.place, &format!("Out[{}]", growth.cell?))),
         };
-        if let Some(holder) = found.cloned() {
+        if let Some(holder) = found.map(advised) {
             (growth.holder, growth.path, growth.advice) =
                 (Some(holder.name), Some(holder.path), holder.advice);
         }
@@ -56,4 +58,9 @@ impl Census {
     fn at(&self, place: Place) -> impl Iterator<Item = &Holder> {
         self.0.iter().filter(move |holder| holder.device == place)
     }
+}
+
+fn advised(holder: &Holder) -> Holder {
+    let free = holder.is_reclaimable().then(|| "%vram free gives it back".into());
+    Holder { advice: holder.advice.clone().or(free), ..holder.clone() }
 }

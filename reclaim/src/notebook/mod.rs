@@ -62,6 +62,10 @@ impl<'py> Notebook<'py> {
         named.filter(|(name, value)| !outputs::is_history(hidden.as_ref(), name, value)).collect()
     }
 
+    pub fn free_command(&self) -> &'static str {
+        if self.shell.is_some() { "%vram free" } else { "reclaim.free_all()" }
+    }
+
     /// The line that would run `action` on these variables, in the form that fits the caller.
     pub fn command(&self, action: &str, names: &[&str]) -> String {
         match self.shell {

@@ -73,7 +73,10 @@ impl Growth {
         let row = match self.path.as_ref().or(self.holder.as_ref()) {
             Some(path) => (Row::new(self.last_run_bytes, path).code().detail(self.advice.as_ref()))
                 .detail((!self.holder_is_measured).then_some(doubt)),
-            None => Row::new(self.last_run_bytes, "not in any tensor or array that a path reaches"),
+            None if self.holder_is_measured => {
+                Row::new(self.last_run_bytes, "not in any tensor or array that a path reaches")
+            }
+            None => Row::new(self.last_run_bytes, "run the cell under %vram watch to see where"),
         };
         row.tone(Tone::Growing)
     }
@@ -88,8 +91,9 @@ impl Cell {
     pub fn watch_line(&self) -> String {
         let places = shown(self.devices.iter().map(|memory| memory.device));
         let shown = places.into_iter().filter_map(|place| self.at(place));
-        let line =
-            shown.map(|memory| format!("{}: {}", memory.device, memory.summary())).join(" | ");
+        let line = shown
+            .map(|memory| format!("{}: {}", memory.device.title(), memory.summary()))
+            .join(" | ");
         let Some(growth) = &self.growth else { return line };
         let cause = growth.cause();
         let cause = [cause.label].into_iter().chain(cause.details).join("; ");

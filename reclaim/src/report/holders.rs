@@ -4,6 +4,7 @@ use itertools::Itertools;
 
 use super::Item;
 use super::page::{Page, Row, Tone, size};
+use crate::notebook::Role;
 use crate::place::{MIB, Place};
 
 const NAMED_SHARERS: usize = 3;
@@ -59,6 +60,11 @@ parts!(Share, Branch, Holder, Total);
 result!(Holders);
 
 impl Holder {
+    /// Whether `free_all()` may drop it.
+    pub fn is_reclaimable(&self) -> bool {
+        [Role::Hidden, Role::Garbage].map(Role::name).contains(&self.kind)
+    }
+
     pub(super) fn row(&self, usual_place: Option<Place>) -> Row {
         let sharing = (self.shared_bytes > 0 && !self.shared_with.is_empty()).then(|| {
             let more = (self.shared_with.len() > NAMED_SHARERS).then_some("…");
@@ -82,13 +88,12 @@ impl Holder {
         let listed_bytes: u64 = self.branches.iter().map(|branch| branch.bytes).sum();
         let rest = (listed_bytes > 0 && self.bytes >= listed_bytes + MIB)
             .then(|| Row::new(self.bytes - listed_bytes, "the rest"));
-        let is_reclaimable = matches!(self.kind, "hidden" | "garbage");
         Row {
             folded: branches.chain(rest).chain(shares).collect(),
             ..Row::new(self.bytes, &self.path)
         }
         .code()
-        .tone(if is_reclaimable { Tone::Reclaimable } else { Tone::InUse })
+        .tone(if self.is_reclaimable() { Tone::Reclaimable } else { Tone::InUse })
         .detail(place)
         .detail(self.state)
         .detail(sharing)
@@ -106,14 +111,14 @@ impl Holders {
             });
         }
         for total in &self.totals {
-            let (place, held) = (total.device, size(total.held_bytes));
+            let (place, title, held) = (total.device, total.device.title(), size(total.held_bytes));
             page.heading(match (&self.target, total.allocated_bytes) {
-                (Some(target), _) => format!("{place}: who holds the {held} of {target}"),
+                (Some(target), _) => format!("{title}: who holds the {held} of {target}"),
                 (None, Some(allocated)) => format!(
-                    "{place}: {held} in tensors and arrays, of {} allocated",
+                    "{title}: {held} in tensors and arrays, of {} allocated",
                     size(allocated)
                 ),
-                (None, None) => format!("{place}: {held} in tensors and arrays"),
+                (None, None) => format!("{title}: {held} in tensors and arrays"),
             });
             page.rows(
                 self.holders

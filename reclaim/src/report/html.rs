@@ -100,7 +100,7 @@ fn label(row: &Row) -> Markup {
 
 fn gauge(row: &Row, largest: u64) -> Markup {
     html! {
-        div style="width:96px;margin-top:0.4em" { @if let Some(bytes) = row.bytes {
+        div style="width:96px;margin-top:0.3em" { @if let Some(bytes) = row.bytes {
             div style={
                 "height:0.7em;min-width:2px;border-radius:2px;width:" (percent(bytes, largest))
                 ";background:" (colour(row.tone))

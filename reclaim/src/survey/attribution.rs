@@ -11,7 +11,11 @@ use crate::heap::reflect::{class_name, own_attribute, text, type_text};
 use crate::heap::{Heap, HolderId, Node, Ownership};
 use crate::notebook::{CELL_RESULT, Role, Slot, is_installed};
 
-pub fn attribute<'py>(heap: &Heap<'py>, holders: &mut Vec<Holder<'py>>, is_after_cell: bool) -> Ownership {
+pub fn attribute<'py>(
+    heap: &Heap<'py>,
+    holders: &mut Vec<Holder<'py>>,
+    is_after_cell: bool,
+) -> Ownership {
     holders.retain(|holder| {
         holder.role != Role::Library || holder.nodes().any(|node| heap.matters(node))
     });
