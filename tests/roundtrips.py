@@ -21,7 +21,7 @@ def random_tensors(seed, device):
             bytearray(rng.randbytes(rows * columns * dtype.itemsize)), dtype=torch.uint8
         )
         with torch.inference_mode(rng.random() < 0.2):
-            base = raw.to(device, copy=True).view(dtype).view(rows, columns)
+            base = raw.view(rows, -1).to(device, copy=True).view(dtype)
             views = [
                 base,
                 base.T,

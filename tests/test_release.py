@@ -131,6 +131,7 @@ BORROWERS = {
     "borrower = weights[:2].numpy()": "array shares its address",
     "borrower = torch.utils.dlpack.to_dlpack(weights)": "native code holds",
     "borrower = torch.utils.dlpack.from_dlpack(weights)": "shares its address",
+    "view = torch._neg_view(weights)\nborrower = weights.__dlpack__()": "native code holds",
     "borrower = weights.untyped_storage()": "holds the storage itself",
     "borrower = torch.futures.Future()\nborrower.set_result(weights)": "cannot be inspected",
 }

@@ -172,3 +172,18 @@ def test_under_a_memory_cap_it_stops_says_so_and_changes_nothing():
         del crowd
         assert reclaim.free_all().dropped[0].name == "data"
     """)
+
+
+def test_looking_again_and_again_while_a_thread_runs_backward():
+    script("""
+        import gc, threading, torch, reclaim
+        net, stop = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()), False
+        def fit():
+            while not stop:
+                loss = net(torch.ones(32, 64)).sin().sum()
+                loss.backward()
+        (worker := threading.Thread(target=fit)).start()
+        for _ in range(60):
+            reclaim.park("net", to="disk")
+        stop = True
+    """)

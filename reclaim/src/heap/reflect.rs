@@ -69,6 +69,11 @@ pub fn is_frame(object: &Bound<'_, PyAny>) -> bool {
     FRAME.import(object.py(), "types", "FrameType").is_ok_and(|frame| object.get_type().is(frame))
 }
 
+/// A frame and those that called it.
+pub fn stack(innermost: Bound<'_, PyAny>) -> impl Iterator<Item = Bound<'_, PyAny>> {
+    std::iter::successors(Some(innermost), |frame| frame.getattr("f_back").ok().filter(is_frame))
+}
+
 pub fn function_name(frame: &Bound<'_, PyAny>) -> PyResult<String> {
     frame.getattr("f_code")?.getattr("co_name")?.extract()
 }

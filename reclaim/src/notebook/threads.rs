@@ -1,13 +1,11 @@
 //! Running frames, which hold their locals where no traversal can see them.
 
-use std::iter::successors;
-
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::library::is_standard;
 use super::{Notebook, Role, Root, Roots, is_shell_module};
-use crate::heap::reflect::{function_name, in_package, is_frame, locals, own_attribute, text};
+use crate::heap::reflect::{function_name, in_package, locals, own_attribute, stack, text};
 
 /// Where a kernel's own threads wait.
 const MESSAGING_PACKAGES: [&str; 4] = ["zmq", "tornado", "debugpy", "prompt_toolkit"];
@@ -26,9 +24,7 @@ pub fn gather<'py>(notebook: &Notebook<'py>, roots: &mut Roots<'py>) -> PyResult
         };
         let mut root =
             Root::new(role, format!("thread {}", name.unwrap_or_else(|| id.to_string())));
-        for frame in
-            successors(Some(innermost), |frame| frame.getattr("f_back").ok().filter(is_frame))
-        {
+        for frame in stack(innermost) {
             if !is_shell_module(&module_of(&frame)?) {
                 add_frame(notebook, &frame, &mut root)?;
             }

@@ -119,9 +119,9 @@ impl<'py> Torch<'py> {
         answer.copied()
     }
 
-    /// Whether native code holds the tensor in some way that the walk did not see.
-    pub fn has_unseen_native_owner(&self, heap: &Heap<'py>, tensor: Node) -> PyResult<bool> {
-        Ok(self.use_count(heap.object(tensor))? > 1 + heap.native_references(tensor))
+    /// How many native references to the tensor the walk did not see.
+    pub fn unseen_native_owners(&self, heap: &Heap<'py>, tensor: Node) -> PyResult<usize> {
+        Ok(self.use_count(heap.object(tensor))?.saturating_sub(1 + heap.native_references(tensor)))
     }
 
     /// Whether the tensor has a Python reference that the walk did not see.

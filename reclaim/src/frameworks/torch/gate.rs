@@ -6,7 +6,7 @@
 use itertools::Itertools;
 use pyo3::prelude::*;
 
-use super::inspect::DATA;
+use super::inspect::{BASE, DATA};
 use super::{TENSOR, Torch};
 use crate::heap::Node;
 use crate::heap::reflect::class_name;
@@ -62,6 +62,9 @@ impl<'a, 'py> Gate<'a, 'py> {
         {
             return Ok(Err(reason));
         }
+        if self.has_native_owner(&tensors)? {
+            return Ok(Err("native code holds it, such as a DLPack export, TorchScript or a graph that cannot be read".into()));
+        }
         for &tensor in &tensors {
             if let Some(reason) = self.tensor_obstacle(tensor)? {
                 return Ok(Err(reason.into()));
@@ -113,6 +116,32 @@ impl<'a, 'py> Gate<'a, 'py> {
         }))
     }
 
+    fn has_native_owner(&self, tensors: &[Node]) -> PyResult<bool> {
+        let unseen = tensors
+            .iter()
+            .map(|&tensor| self.torch.unseen_native_owners(&self.survey.heap, tensor));
+        let unseen: usize = unseen.sum::<PyResult<_>>()?;
+        Ok(unseen > 0
+            && unseen
+                > tensors
+                    .iter()
+                    .map(|&view| self.reinterprets(view).map(usize::from))
+                    .sum::<PyResult<_>>()?)
+    }
+
+    /// A view that strides cannot describe, such as `conj()` or `imag`, keeps a function that
+    /// undoes it, and that function holds the tensor it was made from.
+    fn reinterprets(&self, view: Node) -> PyResult<bool> {
+        let (heap, torch) = (&self.survey.heap, self.torch);
+        let Some(base) = heap.linked(view, &BASE) else { return Ok(false) };
+        let (view, base) = (heap.object(view), heap.object(base));
+        let differ =
+            |flag| PyResult::Ok(!torch.call(flag, (view,))?.is(torch.call(flag, (base,))?));
+        Ok(!torch.get(view, "dtype")?.is(torch.get(base, "dtype")?)
+            || differ("is_conj")?
+            || differ("is_neg")?)
+    }
+
     fn tensor_obstacle(&self, node: Node) -> PyResult<Option<&'static str>> {
         let (heap, torch) = (&self.survey.heap, self.torch);
         Ok(
@@ -120,10 +149,6 @@ impl<'a, 'py> Gate<'a, 'py> {
                 || torch.flag(heap.object(node), "is_quantized")?
             {
                 Some("torch cannot rebind a nested or natively quantized tensor")
-            } else if torch.has_unseen_native_owner(heap, node)? {
-                Some(
-                    "native code holds it, such as a DLPack export, TorchScript or a graph that cannot be read",
-                )
             } else if !self.passed.contains(&node) && torch.has_unseen_python_owner(heap, node)? {
                 Some(
                     "an object that cannot be inspected holds it, and may have borrowed its address",

@@ -9,6 +9,7 @@ use pyo3::types::{PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
 use super::Torch;
+use super::engine::EngineWatch;
 use super::home::Home;
 use crate::heap::reflect::{Getter, type_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
@@ -27,7 +28,7 @@ pub const FUNCTION: Kind = "torch autograd function";
 pub static DATA: Link = Link { label: "", native: true };
 pub static GRAD: Link = Link { label: ".grad", native: true };
 pub static GRAPH: Link = Link { label: " -> autograd graph", native: true };
-static BASE: Link = Link { label: "._base", native: true };
+pub static BASE: Link = Link { label: "._base", native: true };
 static COMPONENT: Link = Link { label: " -> sparse component", native: true };
 static PYTHON: Link = Link { label: "", native: false };
 
@@ -41,6 +42,7 @@ pub struct Tensors<'py> {
     storage_device: Getter<'py>,
     function: Bound<'py, PyAny>,
     counts_native_owner: bool,
+    engine: EngineWatch,
     /// Looking for a mark gives a storage a `__dict__`, so it is done only if there are marks.
     something_is_away: bool,
     /// For each type of autograd node, its attributes that hold tensors.
@@ -69,6 +71,7 @@ impl<'py> Tensors<'py> {
             storage_device: Getter::new(&storage, "device")?,
             counts_native_owner: torch.counts_native_owner()?,
             saved_names: RefCell::default(),
+            engine: EngineWatch::default(),
             something_is_away: !away::totals().is_empty(),
             storage,
             function,
@@ -165,6 +168,9 @@ impl<'py> Tensors<'py> {
         }
         if raw::is_a(&saved, &self.patterns[0].0) {
             return found.link(saved, &GRAPH);
+        }
+        if self.engine.is_running(py).unwrap_or(true) {
+            return;
         }
         let hook = saved.getattr(intern!(py, "unpack_hook")).ok().filter(|hook| !hook.is_none());
         if let Ok(data) = saved.getattr(intern!(py, "data")) {

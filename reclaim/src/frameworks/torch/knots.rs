@@ -22,7 +22,7 @@ pub fn cuts<'py>(survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
     for node in knotted(heap)
         .filter(|&node| survey.holders_of(node).all(|holder| holder.role == Role::Garbage))
     {
-        if !Torch::new(py)?.has_unseen_native_owner(heap, node)? {
+        if Torch::new(py)?.unseen_native_owners(heap, node)? == 0 {
             let tensor = heap.object(node).clone();
             cuts.push(Slot::Call(Box::new(move || {
                 Torch::new(py)?.set(&tensor, "grad", py.None())

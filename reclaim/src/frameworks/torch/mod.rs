@@ -4,6 +4,7 @@ mod advice;
 mod api;
 mod caches;
 mod compiler;
+mod engine;
 pub mod gate;
 mod home;
 mod inspect;
