@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from jupyter_client.manager import run_kernel
 
-TIMEOUT = 120
+TIMEOUT = 60
 
 
 def environment(folder):
