@@ -157,6 +157,8 @@ def time_llama(folder, way, limit):
         counts = {"min_new_tokens": count, "max_new_tokens": count}
         return model.generate(prompt[:, :length], do_sample=False, pad_token_id=0, **counts)
 
+    # Decoding after the long prompt varies from run to run under any allocator, so a near tie
+    # between two logits can change a token.
     tokens = generate(1024, 8)[0, 1024:].tolist() + generate(16, 9)[0, 16:].tolist()
     first = median(seconds(lambda: generate(1024, 1)) for _ in range(3))
     following = (seconds(lambda: generate(16, 9)) - seconds(lambda: generate(16, 1))) / 8
