@@ -46,6 +46,8 @@ def test_cupy_views_count_once_and_cuda_is_not_started():
         rows = [(row.name, row.device, row.shared_bytes) for row in reclaim.holders().holders]
         assert rows == [("x", "cuda:1", 8 * MiB), ("corner", "cuda:1", 8 * MiB)], rows
 
+        for move in reclaim.park, reclaim.spill:
+            assert "cupy view cannot be moved" in move("x").skipped[0].name
         with pytest.raises(reclaim.ReclaimError, match="the data of corner, x would be lost"):
             reclaim.close_context(1)
         cupy.cuda.set_allocator(None)

@@ -65,6 +65,15 @@ def test_the_pool_is_counted_predicted_and_trimmed():
     """)
 
 
+def test_what_the_pool_returns_at_the_first_wait_is_counted():
+    simulated.run("""
+        import reclaim
+        sim.start()
+        sim.call("cuMemFreeAsync", sim.get("cuMemAllocAsync", GiB, 0), 0)
+        assert reclaim.free_all().freed_bytes == GiB
+    """)
+
+
 def test_a_gpu_without_pools_is_no_error():
     simulated.run("""
         import reclaim

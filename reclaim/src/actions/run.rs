@@ -32,9 +32,10 @@ pub struct Run<'py> {
 impl<'py> Run<'py> {
     pub fn begin(notebook: Notebook<'py>, dry_run: bool) -> PyResult<Self> {
         let (py, started, mut notes) = (notebook.names.py(), Instant::now(), Notes::default());
+        // Read first: the driver's pool may shrink as soon as the device is waited for.
+        let before = Reading::take(py, &mut notes)?;
         let report =
             Report { dry_run, fault: py.detach(|| fatal_fault(&mut notes)), ..Report::default() };
-        let before = Reading::take(py, &mut notes)?;
         if !dry_run && report.fault.is_none() {
             frameworks::ask(py, &mut notes, "empty its caches", |framework| framework.forget(py))?;
         }

@@ -11,8 +11,6 @@ use vramreclaim_allocator::{adopt_current_device, contain_panics};
 use super::selection;
 use crate::frameworks::cupy::CuPy;
 use crate::frameworks::{Caution, Framework, Notes, loaded};
-use crate::notebook::Notebook;
-use crate::survey::Survey;
 
 const MEMORY: &str = "cupy.cuda.memory";
 
@@ -47,8 +45,7 @@ pub fn switch(py: Python<'_>, to_ours: bool, notes: &mut Notes) -> PyResult<()> 
         return Ok(());
     }
     // Otherwise the next arrays would come from cached blocks of the allocator before.
-    let caution = Caution::of(&Survey::take(&Notebook::current(py)?, &[], notes)?);
-    CuPy.trim(py, &caution, notes)?;
+    CuPy.trim(py, &Caution::now(py)?, notes)?;
     memory.call_method1("set_allocator", (if to_ours { ours } else { default },)).map(drop)
 }
 

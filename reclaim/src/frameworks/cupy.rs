@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyType};
 
@@ -14,9 +15,10 @@ use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern, raw};
 use crate::place::Place;
 use crate::survey::Survey;
 
+const ARRAY: Kind = "cupy ndarray";
 const MEMORY: Kind = "cupy array";
 const BORROWED: Kind = "cupy view";
-const IMPORTED: Kind = "cupy DLPack view";
+const IMPORTED: Kind = "cupy DLPack import";
 const GRAPH: Kind = "cupy CUDA graph";
 
 pub struct CuPy;
@@ -35,17 +37,23 @@ impl Framework for CuPy {
         let class = |module, name| Ok::<_, PyErr>(loaded(py, module)?.getattr(name)?.cast_into()?);
         let memory: Bound<'py, PyType> = class("cupy.cuda.memory", "BaseMemory")?;
         let unowned: Bound<'py, PyType> = class("cupy.cuda.memory", "UnownedMemory")?;
+        let array: Bound<'py, PyType> = class("cupy._core.core", "_ndarray_base")?;
+        let dlpack: Bound<'py, PyType> = class("cupy._core.dlpack", "DLPackMemory")?;
         Ok(Some(Box::new(Memories {
             owner: Getter::new(&unowned, "_owner")?,
             address: Getter::new(&memory, "ptr")?,
             size: Getter::new(&memory, "size")?,
             device: Getter::new(&memory, "device_id")?,
+            data: Getter::new(&array, "data")?,
             classes: vec![
                 (unowned, BORROWED),
-                (class("cupy._core.dlpack", "DLPackMemory")?, IMPORTED),
+                (dlpack.clone(), IMPORTED),
                 (memory, MEMORY),
+                (array.clone(), ARRAY),
                 (class("cupy.cuda.graph", "Graph")?, GRAPH),
             ],
+            array,
+            dlpack,
         })))
     }
 
@@ -65,15 +73,28 @@ impl Framework for CuPy {
 
     fn trim(&self, py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {
         // A graph's temporaries go back to the pool, and each launch still writes to them.
-        if caution.captured_graph {
-            if !self.usage(py)?.is_empty() {
+        if caution.captured_graph || caution.unsurveyed {
+            if caution.captured_graph && !self.usage(py)?.is_empty() {
                 notes.add("CuPy's cache was kept, because a live CUDA graph may point into it");
             }
             return Ok(());
         }
-        empty_pools(py)?;
+        in_each_used_pool(py, |pool| pool.call_method0("free_all_blocks").map(drop))?;
         let pinned = loaded(py, "cupy")?.call_method0("get_default_pinned_memory_pool")?;
         pinned.call_method0("free_all_blocks").map(drop)
+    }
+
+    /// FFT plans hold their work areas, which are as large as the arrays that they transformed.
+    fn forget(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(plans) = imported(py, "cupy.fft._cache") else { return Ok(()) };
+        in_each_used_pool(py, |_| {
+            let cache = plans.call_method0("get_plan_cache")?;
+            let has_plans = cache.call_method0("get_curr_size")?.is_truthy()?;
+            if has_plans && !Caution::now(py)?.captured_graph {
+                cache.call_method0("clear")?;
+            }
+            Ok(())
+        })
     }
 
     fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {
@@ -87,15 +108,15 @@ impl Framework for CuPy {
     }
 }
 
-fn empty_pools(py: Python<'_>) -> PyResult<()> {
+fn in_each_used_pool<'py>(
+    py: Python<'py>,
+    action: impl Fn(&Bound<'py, PyAny>) -> PyResult<()>,
+) -> PyResult<()> {
     for (gpu, pool) in device_pools(py)? {
         if pool.call_method0("total_bytes")?.is_truthy()? {
             // CuPy follows the current context, and its own way to switch could create one.
             let _current = Context::enter(gpu)?;
-            if let Some(plans) = imported(py, "cupy.fft._cache") {
-                plans.call_method0("clear_plan_cache")?;
-            }
-            pool.call_method0("free_all_blocks")?;
+            action(&pool)?;
         }
     }
     Ok(())
@@ -144,6 +165,9 @@ struct Memories<'py> {
     size: Getter<'py>,
     device: Getter<'py>,
     owner: Getter<'py>,
+    array: Bound<'py, PyType>,
+    data: Getter<'py>,
+    dlpack: Bound<'py, PyType>,
 }
 
 impl<'py> Inspector<'py> for Memories<'py> {
@@ -154,22 +178,49 @@ impl<'py> Inspector<'py> for Memories<'py> {
     fn inspect(
         &self,
         kind: Kind,
-        memory: &Bound<'py, PyAny>,
+        object: &Bound<'py, PyAny>,
         found: &mut Findings<'py>,
     ) -> PyResult<()> {
-        // A block of our own pool is shared out among arrays, and each counts its part.
-        if kind == GRAPH
-            || kind == BORROWED && self.owner.get(memory)?.is_instance_of::<hook::Segment>()
-        {
-            return Ok(());
-        }
-        let address = self.address.get(memory)?.extract()?;
-        // `PooledMemory.free()` clears the address and leaves the size.
-        if address != 0 {
-            let place = Place::Gpu(self.device.get(memory)?.extract()?);
-            let buffer = Buffer::new(place, address, self.size.get(memory)?.extract()?);
-            found.buffer(Buffer { borrowed: kind != MEMORY, ..buffer });
-        }
+        let buffer = match kind {
+            ARRAY => self.import(object)?,
+            MEMORY => self.memory(object)?,
+            // A block of our own pool is shared out among arrays, and each counts its part.
+            BORROWED if !self.owner.get(object)?.is_instance_of::<hook::Segment>() => {
+                self.memory(object)?
+            }
+            _ => None,
+        };
+        buffer
+            .into_iter()
+            .for_each(|buffer| found.buffer(Buffer { borrowed: kind != MEMORY, ..buffer }));
         Ok(())
+    }
+}
+
+impl<'py> Memories<'py> {
+    fn memory(&self, memory: &Bound<'py, PyAny>) -> PyResult<Option<Buffer>> {
+        let (address, bytes) =
+            (self.address.get(memory)?.extract()?, self.size.get(memory)?.extract()?);
+        // `PooledMemory.free()` clears the address and leaves the size.
+        Ok((address != 0).then_some(Buffer::new(self.place(memory)?, address, bytes)))
+    }
+
+    /// The size of a DLPack import overflows from 256 MiB, so its array is measured instead.
+    fn import(&self, array: &Bound<'py, PyAny>) -> PyResult<Option<Buffer>> {
+        let pointer = self.data.get(array)?;
+        let memory = pointer.getattr(intern!(array.py(), "mem"))?;
+        let get = |name| Getter::new(&self.array, name)?.get(array);
+        if !raw::is_a(&memory, &self.dlpack) || !get("size")?.is_truthy()? {
+            return Ok(None);
+        }
+        let (shape, strides): (Vec<_>, Vec<_>) =
+            (get("shape")?.extract()?, get("strides")?.extract()?);
+        let first = pointer.getattr("ptr")?.extract()?;
+        let (address, bytes) = Buffer::extent(first, &shape, &strides, get("itemsize")?.extract()?);
+        Ok(Some(Buffer::new(self.place(&memory)?, address, bytes)))
+    }
+
+    fn place(&self, memory: &Bound<'py, PyAny>) -> PyResult<Place> {
+        self.device.get(memory)?.extract().map(Place::Gpu)
     }
 }

@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 use crate::error::survivable;
 use crate::heap::reflect::imported;
 use crate::heap::{Buffer, HolderId, Inspector, Kind, Node};
-use crate::notebook::Slot;
+use crate::notebook::{Notebook, Slot};
 use crate::place::{Amounts, Place};
 use crate::survey::Survey;
 
@@ -205,6 +205,11 @@ pub struct Caution {
 }
 
 impl Caution {
+    /// Walks the heap to find out.
+    pub fn now(py: Python<'_>) -> PyResult<Self> {
+        Ok(Self::of(&Survey::take(&Notebook::current(py)?, &[], &mut Notes::default())?))
+    }
+
     pub fn of(survey: &Survey<'_>) -> Self {
         Self {
             captured_graph: active(survey.heap.py())
@@ -274,15 +279,21 @@ pub fn ask<T>(
 
 /// The names of the frameworks that will not give their GPU memory back. Each gets a note.
 pub fn hoarders(py: Python<'_>, notes: &mut Notes) -> PyResult<Vec<&'static str>> {
-    let name = |framework: &dyn Framework| Ok(framework.hoards(py)?.then(|| framework.name()));
-    let names = ask(py, notes, "name its allocator", name)?.into_iter().flatten().collect_vec();
-    for name in &names {
+    let hoarder =
+        |framework: &'static dyn Framework| Ok(framework.hoards(py)?.then_some(framework));
+    let found = ask(py, notes, "name its allocator", hoarder)?.into_iter().flatten().collect_vec();
+    for framework in &found {
+        let name = framework.name();
+        let last_resort = match framework.may_lose_context() {
+            true => ". If you are done with it, %vram close takes the memory back",
+            false => "",
+        };
         notes.add(format!(
             "{name} has started with an allocator that keeps the GPU memory it takes. Next time, \
-             run %load_ext vramreclaim or reclaim.allow_growth() before {name} first uses the GPU"
+             run %load_ext vramreclaim or reclaim.allow_growth() before it uses the GPU{last_resort}"
         ));
     }
-    Ok(names)
+    Ok(found.iter().map(|framework| framework.name()).collect())
 }
 
 /// Every framework's count, with its name.

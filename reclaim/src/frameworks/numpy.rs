@@ -93,7 +93,6 @@ impl<'py> Inspector<'py> for Arrays<'py> {
 }
 
 impl<'py> Arrays<'py> {
-    /// The lowest address and the length of the memory that the strides span.
     fn extent(&self, array: &Bound<'py, PyAny>, bytes: u64) -> PyResult<(usize, u64)> {
         let interface = self.interface.get(array)?.cast_into::<PyDict>()?.into_any();
         let first: usize = interface.get_item("data")?.get_item(0)?.extract()?;
@@ -103,9 +102,7 @@ impl<'py> Arrays<'py> {
         else {
             return Ok((first, bytes));
         };
-        let spans = || shape.iter().zip(&strides).map(|(length, stride)| (length - 1) * stride);
         let item_bytes = bytes / shape.iter().product::<isize>() as u64;
-        let lowest = first.wrapping_add_signed(spans().filter(|&span| span < 0).sum());
-        Ok((lowest, spans().map(|span| span.unsigned_abs() as u64).sum::<u64>() + item_bytes))
+        Ok(Buffer::extent(first, &shape, &strides, item_bytes))
     }
 }

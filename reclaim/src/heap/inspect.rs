@@ -42,6 +42,18 @@ impl Buffer {
     pub fn new(place: Place, address: usize, bytes: u64) -> Self {
         Self { place, address, bytes, borrowed: false, away: None }
     }
+
+    /// The lowest address and the length of the memory that a non-empty array's strides span.
+    pub fn extent(
+        first: usize,
+        shape: &[isize],
+        strides: &[isize],
+        item_bytes: u64,
+    ) -> (usize, u64) {
+        let spans = || shape.iter().zip(strides).map(|(length, stride)| (length - 1) * stride);
+        let lowest = first.wrapping_add_signed(spans().filter(|&span| span < 0).sum());
+        (lowest, spans().map(|span| span.unsigned_abs() as u64).sum::<u64>() + item_bytes)
+    }
 }
 
 #[derive(Default)]
