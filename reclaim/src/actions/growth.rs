@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use pyo3::prelude::*;
 
 use crate::error::{guarded, survivable};
-use crate::frameworks::{self, GrowthSettings, Notes};
+use crate::frameworks::{self, Notes};
 use crate::gpu;
 use crate::report::GrowthReport;
 
@@ -30,7 +30,7 @@ pub fn allow_growth(py: Python<'_>) -> PyResult<GrowthReport> {
                     continue;
                 }
             };
-            let wanted = if let Some(choice) = users_choice(&settings) {
+            let wanted = if let Some(choice) = settings.users_choice() {
                 notes.add(format!("{name} was left as you set it, with {choice}"));
                 vec![]
             } else if *lacks_pools {
@@ -50,14 +50,4 @@ pub fn allow_growth(py: Python<'_>) -> PyResult<GrowthReport> {
         }
         Ok(GrowthReport { notes: notes.into_lines(), ..growth })
     })
-}
-
-/// The setting by which the user has asked for a fixed share of the GPU.
-fn users_choice(settings: &GrowthSettings) -> Option<String> {
-    let (variable, ours) = settings.on_demand;
-    let is_on = |value: &str| !["false", "0"].contains(&value.to_lowercase().as_str());
-    let opposite = std::env::var(variable)
-        .ok()
-        .filter(|value| !value.is_empty() && is_on(value) != is_on(ours));
-    opposite.map(|value| format!("{variable}={value}")).or(settings.limit.map(str::to_owned))
 }
