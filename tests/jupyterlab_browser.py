@@ -9,7 +9,7 @@ import time
 from contextlib import ExitStack, contextmanager
 
 import nbformat
-from kernels import TIMEOUT, environment
+from live_kernel import TIMEOUT, environment
 from selenium import webdriver
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By

@@ -2,7 +2,7 @@
 
 import pytest
 
-kernels = pytest.importorskip("kernels", reason="needs the jupyter dependency group")
+kernels = pytest.importorskip("live_kernel", reason="needs the jupyter dependency group")
 
 PRELUDE = """
 import asyncio, torch

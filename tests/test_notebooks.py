@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-kernels = pytest.importorskip("kernels", reason="needs the jupyter dependency group")
+kernels = pytest.importorskip("live_kernel", reason="needs the jupyter dependency group")
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
