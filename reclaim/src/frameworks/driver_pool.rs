@@ -3,7 +3,7 @@
 
 use pyo3::prelude::*;
 
-use super::{Caution, Framework, Notes, Registration, Usage};
+use super::{Caution, Framework, Gauge, Notes, Registration, Usage};
 use crate::gpu::default_pool::DefaultPool;
 use crate::gpu::driver::{self, Context};
 use crate::heap::reflect::imported;
@@ -33,6 +33,11 @@ impl Framework for DriverPool {
         let usage =
             |(gpu, cached_bytes)| Usage { place: Place::Gpu(gpu), live_bytes: 0, cached_bytes };
         Ok(unused.into_iter().map(usage).collect())
+    }
+
+    /// It counts only unused bytes, which a cell's history leaves out.
+    fn gauges(&self, _py: Python<'_>) -> PyResult<Vec<Gauge>> {
+        Ok(Vec::new())
     }
 
     fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {

@@ -39,8 +39,10 @@ fn chart(columns: &[Column]) -> Vec<String> {
 
 /// Spells out control characters, so that a name from the user's data cannot steer the terminal.
 pub fn visible(text: &str) -> String {
-    let is_quoting = |c: char| matches!(c, '\'' | '"' | '\\');
-    text.chars()
-        .map(|c| if is_quoting(c) { c.to_string() } else { c.escape_debug().to_string() })
-        .collect()
+    const QUOTING: [char; 3] = ['\'', '"', '\\'];
+    let spelt = |piece: &str| {
+        let plain = piece.trim_end_matches(QUOTING);
+        format!("{}{}", plain.escape_debug(), &piece[plain.len()..])
+    };
+    text.split_inclusive(QUOTING).map(spelt).collect()
 }
