@@ -110,7 +110,10 @@ impl Holders {
                 None => "Nothing holds any tensors or arrays".into(),
             });
         }
-        for total in &self.totals {
+        // Beside a model, a few step counters in another place are noise.
+        let is_large = |total: &&Total| total.explained_bytes + total.unexplained_bytes >= MIB;
+        let all_are_small = !self.totals.iter().any(|total| is_large(&total));
+        for total in self.totals.iter().filter(|total| all_are_small || is_large(total)) {
             let (place, title, held) = (total.device, total.device.title(), size(total.held_bytes));
             page.heading(match (&self.target, total.allocated_bytes) {
                 (Some(target), _) => format!("{title}: who holds the {held} of {target}"),

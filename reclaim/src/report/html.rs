@@ -32,7 +32,9 @@ pub fn render(page: &Page) -> String {
         Block::Rows(rows) => table(rows, &|row| gauge(row, largest)),
         Block::Parts(rows) => html! { (stack(rows)) (table(rows, &swatch)) },
         Block::Chart(columns) => chart(columns),
-        Block::Note(text) => html! { div style={ (MUTED) ";margin-top:4px" } { (visible(text)) } },
+        Block::Note(text) => {
+            html! { div style={ (MUTED) ";margin-top:4px" } { "Note: " (visible(text)) } }
+        }
         Block::Command(text) => html! {
             div style="margin-top:6px" {
                 "Next: "
@@ -69,7 +71,7 @@ fn table(rows: &[Row], mark: &dyn Fn(&Row) -> Markup) -> Markup {
         table style=(TABLE) { tbody { @for row in rows {
             tr style=(ROW) {
                 @if has_sizes {
-                    td style={ (CELL) ";text-align:right;white-space:nowrap;width:72px;min-width:72px" } {
+                    td style={ (CELL) ";text-align:right;white-space:nowrap;width:5.6em;min-width:5.6em" } {
                         (row.bytes.map(size).unwrap_or_default())
                     }
                     td style=(CELL) { (mark(row)) }
@@ -112,7 +114,7 @@ fn gauge(row: &Row, largest: u64) -> Markup {
 fn swatch(row: &Row) -> Markup {
     html! {
         div style={
-            "width:0.8em;height:0.8em;margin-top:0.35em;border-radius:2px;background:"
+            "width:0.8em;height:0.8em;margin-top:0.25em;border-radius:2px;background:"
             (colour(row.tone))
         } {}
     }

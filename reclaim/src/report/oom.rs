@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::page::{Page, Tone};
 use super::{Holder, Item};
-use crate::place::MIB;
+use crate::place::{MIB, Place};
 
 const LISTED: usize = 3;
 const SPILL_HINT: &str = "if it still does not fit, %vram allocator spill goes on in host memory";
@@ -41,13 +41,16 @@ impl OomNote {
 
     fn page(&self) -> Page {
         let mut page = Page::default();
+        let mut places = (self.reclaimable.iter().map(|item| item.device))
+            .chain(self.held.iter().map(|holder| holder.device));
+        let usual_place = Some(Place::Gpu(0)).filter(|&first| places.all(|place| place == first));
         if !self.reclaimable.is_empty() {
             page.heading("Out of memory. %vram free would give back");
             page.rows(
                 self.reclaimable
                     .iter()
                     .take(LISTED)
-                    .map(|item| item.row(None).tone(Tone::Reclaimable)),
+                    .map(|item| item.row(usual_place).tone(Tone::Reclaimable)),
             );
         }
         if !self.held.is_empty() {
@@ -56,7 +59,7 @@ impl OomNote {
             } else {
                 "The largest other holders"
             });
-            page.rows(self.held.iter().take(LISTED).map(|holder| holder.row(None)));
+            page.rows(self.held.iter().take(LISTED).map(|holder| holder.row(usual_place)));
         }
         page.notes(&self.notes);
         page.command(Some(&self.next));
