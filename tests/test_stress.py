@@ -174,16 +174,23 @@ def test_under_a_memory_cap_it_stops_says_so_and_changes_nothing():
     """)
 
 
-def test_looking_again_and_again_while_a_thread_runs_backward():
-    script("""
-        import gc, threading, torch, reclaim
-        net, stop = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.Tanh()), False
+@pytest.mark.parametrize(
+    "work",
+    [
+        "(weights[0][:4] * 2).sin().sin().sin().sum().backward()",
+        "for w in weights * 2: w.grad = torch.ones(1 << 24) if w.grad is None else None",
+    ],
+)
+def test_looking_again_and_again_while_a_thread_frees_tensors(work):
+    script(f"""
+        import threading, time, torch, reclaim
+        weights, stop = [torch.ones(1 << 24, requires_grad=True) for _ in range(3)], False
         def fit():
             while not stop:
-                loss = net(torch.ones(32, 64)).sin().sum()
-                loss.backward()
-        (worker := threading.Thread(target=fit)).start()
-        for _ in range(60):
-            reclaim.park("net", to="disk")
+                {work}
+        threading.Thread(target=fit).start()
+        for attempt in range(30):
+            time.sleep(attempt % 7 / 80)
+            reclaim.holders()
         stop = True
     """)

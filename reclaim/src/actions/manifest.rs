@@ -119,7 +119,7 @@ impl<'py> Manifest<'py> {
                     }
                 },
                 // Such as a table's column names, which are not worth a file or a line.
-_ if buffer.place == Place::Host && buffer.bytes < SMALLEST_BYTES => continue,
+                _ if buffer.place == Place::Host && buffer.bytes < SMALLEST_BYTES => continue,
                 (Some(ARRAY), _) => match threads.obstacle(node) {
                     Some(reason) => Err(reason),
                     None => Array::check(heap.object(node), buffer)?

@@ -18,7 +18,8 @@ pub fn gather<'py>(notebook: &Notebook<'py>, roots: &mut Roots<'py>) -> PyResult
     for (id, innermost) in sys.call_method0("_current_frames")?.cast_into::<PyDict>()? {
         let name =
             known.get_item(&id).ok().and_then(|thread| text(&own_attribute(&thread, "_name")?));
-        let role = match id.extract::<u64>()? == own_id {
+        let id: u64 = id.extract()?;
+        let role = match id == own_id {
             true => Role::Caller,
             false => Role::Thread { busy: !is_waiting(py, &module_of(&innermost)?) },
         };

@@ -2,8 +2,12 @@
 
 use fixedbitset::FixedBitSet;
 
+use itertools::Itertools;
+
 use super::Survey;
+use crate::frameworks;
 use crate::heap::Node;
+use crate::heap::reflect::imported;
 use crate::notebook::Role;
 
 pub struct ThreadReach<'a>(Vec<(&'a str, FixedBitSet)>);
@@ -25,9 +29,23 @@ impl Survey<'_> {
         )
     }
 
-    /// Whether another thread may be in the middle of a framework call.
+    /// Whether another thread may be in the middle of a framework call. One that has no tensor
+    /// and names no framework, such as a logger's, is not.
     pub fn has_busy_thread(&self) -> bool {
-        self.holders.iter().any(|holder| holder.role == Role::Thread { busy: true })
+        let py = self.heap.py();
+        let modules = frameworks::active(py)
+            .filter_map(|framework| self.heap.node_of(imported(py, framework.module())?.as_any()))
+            .collect_vec();
+        let busy = self.holders.iter().filter(|holder| holder.role == Role::Thread { busy: true });
+        let mut touched =
+            busy.flat_map(|thread| thread.nodes().chain(thread.mentions.iter().copied()));
+        touched.any(|node| {
+            if self.heap.is_boundary(node) {
+                modules.contains(&node)
+            } else {
+                self.heap.matters(node)
+            }
+        })
     }
 }
 

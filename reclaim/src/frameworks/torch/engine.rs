@@ -1,7 +1,7 @@
-//! Tells when a backward pass is under way, during which saved tensors must not be read.
+//! Tells when another thread may be letting go of a gradient or a saved tensor.
 //!
-//! The engine frees them without the GIL, and may stop to wait for it halfway through, with the
-//! node still pointing at a tensor it no longer owns. Reading that would free it twice.
+//! Torch frees the tensor first and clears the pointer to it afterwards, and may give up the GIL
+//! in between. Reading the pointer then would free the tensor twice.
 
 use std::cell::Cell;
 use std::time::{Duration, Instant};
@@ -11,7 +11,7 @@ use pyo3::types::PyDict;
 
 use crate::heap::reflect::{function_name, stack};
 
-/// In less time than this, no other thread can have taken the GIL, started a pass and given it back.
+/// In less time than this, no other thread can have taken the GIL, run and given it back.
 const TOO_BRIEF_FOR_A_SWITCH: Duration = Duration::from_micros(20);
 const ENTRY_POINT: &str = "_engine_run_backward";
 
@@ -19,29 +19,35 @@ const ENTRY_POINT: &str = "_engine_run_backward";
 pub struct EngineWatch(Cell<Option<(Instant, bool)>>);
 
 impl EngineWatch {
-    pub fn is_running(&self, py: Python<'_>) -> PyResult<bool> {
-        let is_running = match self.0.get() {
+    pub fn is_quiet(&self, py: Python<'_>) -> bool {
+        let is_quiet = match self.0.get() {
             Some((asked, answer)) if asked.elapsed() < TOO_BRIEF_FOR_A_SWITCH => answer,
-            _ => look(py)?,
+            _ => matches!(finds_activity(py), Ok(false)),
         };
-        self.0.set(Some((Instant::now(), is_running)));
-        Ok(is_running)
+        self.0.set(Some((Instant::now(), is_quiet)));
+        is_quiet
     }
 }
 
-fn look(py: Python<'_>) -> PyResult<bool> {
+fn finds_activity(py: Python<'_>) -> PyResult<bool> {
     let own_id = py.import("_thread")?.call_method0("get_ident")?;
     for (id, innermost) in
         py.import("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?
     {
-        // Some libraries call the engine themselves, from a function with a name like this.
-        if !id.eq(&own_id)? && function_name(&innermost)?.contains("backward") {
+        if !id.eq(&own_id)? && handles_gradients(&innermost)? {
             return Ok(true);
         }
+        // A pass runs on the engine's own threads too, so even ours counts.
         if stack(innermost).any(|frame| function_name(&frame).is_ok_and(|name| name == ENTRY_POINT))
         {
             return Ok(true);
         }
     }
     Ok(false)
+}
+
+/// Whether the frame's code sets `.grad`, or calls the engine itself, as some libraries do.
+fn handles_gradients(frame: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let names = frame.getattr("f_code")?.getattr("co_names")?;
+    Ok(names.contains("grad")? || names.contains("setattr")? || names.contains("run_backward")?)
 }

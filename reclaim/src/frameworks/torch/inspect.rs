@@ -102,7 +102,8 @@ impl<'py> Tensors<'py> {
         found.link(torch.get(tensor, "_base")?, &BASE);
         let node = torch.get(tensor, "grad_fn")?;
         // Reading `.grad` of any other tensor warns.
-        if node.is_none() || torch.flag(tensor, "retains_grad")? {
+        let may_have_grad = node.is_none() || torch.flag(tensor, "retains_grad")?;
+        if may_have_grad && self.engine.is_quiet(tensor.py()) {
             found.link(torch.get(tensor, "grad")?, &GRAD);
         }
         found.link(node, &GRAPH);
@@ -169,7 +170,7 @@ impl<'py> Tensors<'py> {
         if raw::is_a(&saved, &self.patterns[0].0) {
             return found.link(saved, &GRAPH);
         }
-        if self.engine.is_running(py).unwrap_or(true) {
+        if !self.engine.is_quiet(py) {
             return;
         }
         let hook = saved.getattr(intern!(py, "unpack_hook")).ok().filter(|hook| !hook.is_none());
