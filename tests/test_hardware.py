@@ -86,6 +86,7 @@ FITS = {
     + TRAINER,
     "lightning": """
 import lightning
+from lightning.pytorch.plugins.environments import LightningEnvironment
 class Task(lightning.LightningModule):
     def __init__(self):
         super().__init__()
@@ -97,7 +98,7 @@ class Task(lightning.LightningModule):
 model = Task()
 trainer = lightning.Trainer(
     max_steps=2, logger=False, enable_checkpointing=False, devices=1,
-    plugins=lightning.pytorch.plugins.environments.LightningEnvironment(),
+    plugins=LightningEnvironment(),
 )
 trainer.fit(model, torch.utils.data.DataLoader([torch.arange(256)] * 8, batch_size=4))
 model.cuda()

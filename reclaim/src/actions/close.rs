@@ -4,7 +4,6 @@ use itertools::Itertools;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
-use super::collect::Collection;
 use super::meter::Reading;
 use super::plan::Plan;
 use super::run::Run;
@@ -54,7 +53,7 @@ pub fn close_context(py: Python<'_>, device: GpuIndex) -> PyResult<Report> {
         // However small, an old output would be left pointing at freed memory.
         let plan = Plan::new(&survey, &[], is_there, 1);
         run.record(&survey, &plan, "garbage")?;
-        run.clear(plan.into_slots(survey), Collection::full(py)?)?;
+        run.execute(plan, survey, Vec::new())?;
         // The driver's pool outlives the context, and cannot be trimmed without one.
         run.trim()?;
 

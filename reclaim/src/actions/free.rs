@@ -8,7 +8,6 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::collect::Collection;
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use super::run::Run;
 use crate::error::guarded;
@@ -89,16 +88,9 @@ pub fn sweep(run: &mut Run<'_>, leaving: &dyn Fn(&str) -> bool, only_theirs: boo
             frameworks::ask(py, &mut run.notes, "look for native holders", |framework| {
                 framework.may_hide_holders(&survey)
             })?;
-        if run.report.dry_run {
-            break;
-        }
-        let cuts = cuts.into_iter().flatten().collect_vec();
-        let is_settled = !plan.drops_a_reference(&survey) || !may_hide.contains(&true);
-        let collection = match cuts.is_empty() && !plan.empties_a_cache(&survey) {
-            true => Collection::narrowed(py, &plan.suspects(&survey))?,
-            false => Collection::full(py)?,
-        };
-        run.clear(plan.into_slots(survey).into_iter().chain(cuts), collection)?;
+        let is_settled =
+            run.report.dry_run || !plan.drops_a_reference(&survey) || !may_hide.contains(&true);
+        run.execute(plan, survey, cuts.into_iter().flatten().collect())?;
         if is_settled {
             break;
         }

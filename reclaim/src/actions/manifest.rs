@@ -112,7 +112,10 @@ impl<'py> Manifest<'py> {
             let Some(buffer) = heap.buffer(node) else { continue };
             let outcome = match (heap.kind(node), &gate) {
                 (Some(STORAGE), Some(gate)) => match gate.check(node)? {
-                    Ok(aliases) => Ok(this.cargo.push(Cargo::new(aliases, buffer)?)),
+                    Ok(aliases) => {
+                        this.cargo.push(Cargo::new(aliases, buffer)?);
+                        Ok(())
+                    }
                     Err(reason) => {
                         this.gate_refused = true;
                         Err(reason)

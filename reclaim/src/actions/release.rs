@@ -6,7 +6,6 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::collect::Collection;
 use super::plan::Plan;
 use super::run::Run;
 use crate::error::{guarded, survivable};
@@ -37,11 +36,8 @@ pub fn release(targets: &Bound<'_, PyTuple>, dry_run: bool) -> PyResult<Report> 
         if !run.is_halted() {
             let survey = run.survey(&targets)?;
             let plan = Release::new(&survey, &targets).carry_out(&mut run)?;
-            if !dry_run {
-                let py = survey.heap.py();
-                drop(targets);
-                run.clear(plan.into_slots(survey), Collection::full(py)?)?;
-            }
+            drop(targets);
+            run.execute(plan, survey, Vec::new())?;
         }
         run.finish()
     })

@@ -92,14 +92,22 @@ impl<'py> Run<'py> {
         Ok(())
     }
 
-    /// Drops the references and collects.
-    pub fn clear(
+    /// Drops the plan's references, makes the `cuts`, and collects.
+    pub fn execute(
         &mut self,
-        slots: impl IntoIterator<Item = Slot<'py>>,
-        collection: Collection<'py>,
+        plan: Plan,
+        survey: Survey<'py>,
+        cuts: Vec<Slot<'py>>,
     ) -> PyResult<()> {
+        if self.report.dry_run {
+            return Ok(());
+        }
         let py = self.notebook.names.py();
-        for slot in slots {
+        let collection = match cuts.is_empty() && !plan.empties_a_cache(&survey) {
+            true => Collection::narrowed(py, &plan.suspects(&survey))?,
+            false => Collection::full(py)?,
+        };
+        for slot in plan.into_slots(survey).into_iter().chain(cuts) {
             if let Err(error) = survivable(py, slot.clear())? {
                 self.notes.add(format!("a reference could not be dropped: {error}"));
             }

@@ -4,6 +4,7 @@
 
 use std::marker::PhantomData;
 use std::ptr::null_mut;
+use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUresult};
 use libloading::os::unix::{Library, RTLD_LAZY};
@@ -14,8 +15,9 @@ use crate::error::ReclaimError;
 /// Calls the driver. cudarc alone would panic on a missing library or symbol.
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {{
+        static FOUND: std::sync::OnceLock<()> = std::sync::OnceLock::new();
         let name = stringify!($function);
-        $crate::gpu::driver::require(name)
+        $crate::gpu::driver::require(name, &FOUND)
             .and_then(|()| $crate::gpu::driver::check(name, cudarc::driver::sys::$function($($argument),*)))
     }};
 }
@@ -63,7 +65,16 @@ impl From<Error> for PyErr {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-pub fn require(symbol: &'static str) -> Result<()> {
+/// Only success is remembered, in `found`: CUDA may yet be loaded.
+pub fn require(symbol: &'static str, found: &OnceLock<()>) -> Result<()> {
+    if found.get().is_none() {
+        find(symbol)?;
+        found.get_or_init(|| ());
+    }
+    Ok(())
+}
+
+fn find(symbol: &'static str) -> Result<()> {
     // SAFETY: the library is opened only if it is already loaded, and the symbol is not called.
     unsafe {
         Library::open(Some("libcuda.so.1"), RTLD_LAZY | libc::RTLD_NOLOAD)

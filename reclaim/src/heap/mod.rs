@@ -30,6 +30,7 @@ pub struct Heap<'py> {
     forward: Adjacency,
     backward: Adjacency,
     reaches_buffer: FixedBitSet,
+    has_kind: FixedBitSet,
     // Each of these is sorted by its first field.
     buffers: Vec<(Node, Buffer)>,
     kinds: Vec<(Node, Kind)>,
@@ -106,6 +107,9 @@ impl<'py> Heap<'py> {
     }
 
     pub fn kind(&self, node: Node) -> Option<Kind> {
+        if !self.has_kind.contains(node as usize) {
+            return None;
+        }
         let found = self.kinds.binary_search_by_key(&node, |entry| entry.0);
         found.ok().map(|at| self.kinds[at].1)
     }

@@ -108,6 +108,7 @@ impl<'py> Walk<'py> {
         self.stack_references.sort_unstable();
         Ok(Heap {
             reaches_buffer: backward.reachable(self.buffers.iter().map(|entry| entry.0), |_| true),
+            has_kind: self.kinds.iter().map(|entry| entry.0 as usize).collect(),
             objects: self.objects,
             boundaries: self.boundaries,
             forward: self.forward,

@@ -126,10 +126,11 @@ impl<'py> Torch<'py> {
 
     /// Whether the tensor has a Python reference that the walk did not see.
     pub fn has_unseen_python_owner(&self, heap: &Heap<'py>, tensor: Node) -> PyResult<bool> {
-        let for_native_owners =
-            self.counts_native_owner()? && self.use_count(heap.object(tensor))? > 1;
-        Ok(heap.unseen_references(tensor) + heap.native_references(tensor) as isize
-            > for_native_owners.into())
+        Ok(match heap.unseen_references(tensor) + heap.native_references(tensor) as isize {
+            ..=0 => false,
+            1 => !(self.counts_native_owner()? && self.use_count(heap.object(tensor))? > 1),
+            _ => true,
+        })
     }
 
     fn use_count(&self, tensor: &Bound<'py, PyAny>) -> PyResult<usize> {

@@ -4,6 +4,7 @@
 //! tensors. Anything left over could be holding the address, and would read freed memory.
 
 use itertools::Itertools;
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::inspect::{BASE, DATA};
@@ -94,9 +95,14 @@ impl<'a, 'py> Gate<'a, 'py> {
         if let Some(reason) = self.threads.obstacle(node) {
             return Ok(Some(reason));
         }
-        let handle = storage.getattr("_cdata")?;
+        let py = storage.py();
+        let handle = storage.getattr(intern!(py, "_cdata"))?;
         // One of the count is the storage's Python object.
-        if self.torch.native.call_method1("_storage_Use_Count", (&handle,))?.extract::<usize>()?
+        if self
+            .torch
+            .native
+            .call_method1(intern!(py, "_storage_Use_Count"), (&handle,))?
+            .extract::<usize>()?
             > tensors + 1
         {
             return Ok(Some("native code holds a view of it".into()));
@@ -107,7 +113,7 @@ impl<'a, 'py> Gate<'a, 'py> {
                 true => !self
                     .torch
                     .native
-                    .call_method1("_has_Standard_Deleter", (handle,))?
+                    .call_method1(intern!(py, "_has_Standard_Deleter"), (handle,))?
                     .is_truthy()?,
                 false => buffer.borrowed || storage.call_method0("is_shared")?.is_truthy()?,
             };

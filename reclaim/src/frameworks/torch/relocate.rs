@@ -28,11 +28,17 @@ pub struct Cargo<'py> {
 impl<'py> Cargo<'py> {
     /// It is bound for its origin until `destination` is changed.
     pub fn new(aliases: Aliases<'py>, buffer: &Buffer) -> PyResult<Self> {
-        let origin = Home::of(&aliases.storage).map_or(buffer.place, |home| home.get().origin);
+        let origin = buffer
+            .away
+            .and_then(|_| Home::of(&aliases.storage))
+            .map_or(buffer.place, |home| home.get().origin);
         let device = if buffer.away == Some(SPILLED) { origin.gpu() } else { buffer.place.gpu() };
         Ok(Self {
             // The buffer's own size leaves out what an overlapping buffer has counted.
-            bytes: aliases.storage.call_method0("nbytes")?.extract()?,
+            bytes: aliases
+                .storage
+                .call_method0(pyo3::intern!(aliases.storage.py(), "nbytes"))?
+                .extract()?,
             memory: Memory { device, address: buffer.address },
             destination: Destination::Allocated(origin),
             aliases,
