@@ -88,9 +88,9 @@ def main():
     in_kernel = parser.parse_args().kernel
     with tempfile.TemporaryDirectory() as folder:
         if in_kernel:
-            import kernels
+            import live_kernel
 
-            with kernels.started(Path(folder)) as kernel:
+            with live_kernel.started(Path(folder)) as kernel:
                 report_cells(kernel.run)
         else:
             os.environ["IPYTHONDIR"] = folder

@@ -161,7 +161,7 @@ fn chart(columns: &[Column]) -> Markup {
                 div style={ (MUTED) ";display:flex;gap:2px;white-space:nowrap" } {
                     @for (at, column) in columns.iter().enumerate() {
                         div style={ (slot) ";display:flex;justify-content:center" } {
-                            @if (columns.len() - 1 - at) % stride == 0 { (column.tick) }
+                            @if (columns.len() - 1 - at).is_multiple_of(stride) { (column.tick) }
                         }
                     }
                 }
