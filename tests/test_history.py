@@ -55,6 +55,7 @@ def test_watching_names_the_variable_that_grew(book, device):
     assert growth.holder_is_measured
 
 
+@pytest.mark.saved_tensors
 def test_without_watching_the_variable_is_a_guess_and_says_so(book, device):
     book.run("model, losses = nn.Linear(4096, 4096).to(DEVICE), []")
     rerun(book, "losses.append(model(block(40).view(-1, 4096)[:1]).sum())", 4)
