@@ -59,7 +59,8 @@ def test_five_keras_folds_end_where_they_started():
             return reclaim.status().host.process_bytes
 
         # The first use loads code and starts threads.
-        train(), reclaim.free_all()
+        train()
+        reclaim.free_all()
         start = resident()
         for fold in range(5):
             model = train()
@@ -69,8 +70,7 @@ def test_five_keras_folds_end_where_they_started():
             report = reclaim.free_all()
             assert report.freed_bytes >= 95 * MiB, report
         assert reclaim.holders().totals[0].held_bytes < MiB
-        assert resident() - start < 32 * MiB, (start, resident())
-        print(start / MiB, resident() / MiB)
+        assert abs(resident() - start) < 32 * MiB, (start, resident())
     """)
 
 
