@@ -27,7 +27,8 @@ def test_tensors_and_variables_are_counted_once_and_nothing_is_started():
         assert context.context_safe() is None or not context.context_safe()._initialized
 
         matrix = tf.ones((1024, 1024))
-        flat, array = tf.reshape(matrix, [-1]), np.from_dlpack(matrix)
+        flat = tf.reshape(matrix, [-1])
+        array = np.asarray(memoryview(matrix))
         weights = tf.Variable(tf.zeros((4096, 1024), tf.float16))
         words, unknown = tf.constant(["text"]), tf.Variable([1.0], shape=tf.TensorShape(None))
         rows = {row.name: row for row in reclaim.holders().holders}
@@ -64,13 +65,39 @@ def test_five_keras_folds_end_where_they_started():
         start = resident()
         for fold in range(5):
             model = train()
-            largest = reclaim.holders().holders[0]
+            largest = next(row for row in reclaim.holders().holders if row.kind == "variable")
             assert largest.path == "model" and largest.bytes >= 96 * MiB, largest
             del model
             report = reclaim.free_all()
             assert report.freed_bytes >= 95 * MiB, report
         assert reclaim.holders().totals[0].held_bytes < MiB
         assert abs(resident() - start) < 32 * MiB, (start, resident())
+    """)
+
+
+def test_a_custom_gradient_stays_as_long_as_its_function():
+    run("""
+        def make():
+            scale = tf.fill([MiB], 3.0)
+
+            @tf.custom_gradient
+            def scaled(x):
+                return x + 0, lambda upstream: upstream * x * float(scale.numpy()[0])
+
+            return tf.function(scaled, autograph=False)
+
+        function, x = make(), tf.constant(1.0)
+        function(x)
+        assert not reclaim.free_all().dropped
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        assert tape.gradient(y, x) == 3
+
+        del tape, y
+        report = reclaim.release("function")
+        assert "TensorFlow's gradient registry" in [item.name for item in report.dropped], report
+        assert reclaim.holders().totals[0].held_bytes < MiB
     """)
 
 

@@ -11,10 +11,10 @@ use pyo3::prelude::*;
 use crate::error::survivable;
 use crate::gpu;
 use crate::heap::reflect::imported;
-use crate::heap::{Buffer, HolderId, Inspector, Kind, Node};
+use crate::heap::{Buffer, Heap, HolderId, Inspector, Kind, Node};
 use crate::notebook::{Notebook, Slot};
 use crate::place::{Amounts, Place};
-use crate::survey::Survey;
+use crate::survey::{Holder, Survey};
 
 /// A framework's own count of what it has taken in one place.
 #[derive(Clone, Copy)]
@@ -106,6 +106,12 @@ pub trait Framework: Sync {
     /// Empties native caches that hold objects and cost nothing to refill. Runs before the walk.
     fn forget(&self, _py: Python<'_>) -> PyResult<()> {
         Ok(())
+    }
+
+    /// Hidden holders for single entries of its modules' tables. What an entry keeps is then the
+    /// entry's, and no longer the module's.
+    fn caches<'py>(&self, _heap: &Heap<'py>) -> PyResult<Vec<Holder<'py>>> {
+        Ok(Vec::new())
     }
 
     /// Marks as hidden those holders that are really this framework's caches.

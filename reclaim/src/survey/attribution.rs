@@ -14,6 +14,7 @@ use crate::notebook::{CELL_RESULT, Role, Slot, is_installed};
 pub fn attribute<'py>(
     heap: &Heap<'py>,
     holders: &mut Vec<Holder<'py>>,
+    mut caches: Vec<Holder<'py>>,
     is_after_cell: bool,
 ) -> Ownership {
     holders.retain(|holder| {
@@ -21,7 +22,7 @@ pub fn attribute<'py>(
     });
 
     let mut private = FixedBitSet::with_capacity(heap.len());
-    let caches = library_caches(heap, holders);
+    caches.extend(library_caches(heap, holders));
     private.extend(caches.iter().flat_map(Holder::nodes).map(|node| node as usize));
     for module in holders.iter_mut().filter(|holder| holder.role == Role::Library) {
         private.extend(definitions(heap, module).into_iter().map(|node| node as usize));

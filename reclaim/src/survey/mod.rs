@@ -100,7 +100,11 @@ impl<'py> Survey<'py> {
             .filter(|holder| holder.role == Role::Library)
             .flat_map(Holder::nodes)
             .collect();
-        let ownership = attribution::attribute(&heap, &mut holders, extent == Extent::AfterCell);
+        let caches =
+            frameworks::ask(py, notes, "list its caches", |framework| framework.caches(&heap))?;
+        let caches = caches.into_iter().flatten().collect();
+        let ownership =
+            attribution::attribute(&heap, &mut holders, caches, extent == Extent::AfterCell);
         let mut survey = Self { notebook: notebook.clone(), heap, holders, ownership, libraries };
         frameworks::ask(py, notes, "name its caches", |framework| {
             framework.adopt_caches(&mut survey)
