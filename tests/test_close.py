@@ -63,12 +63,15 @@ def test_it_refuses_when_a_framework_cannot_say():
 
 def test_it_refuses_while_a_thread_works():
     run("""
-        import threading
+        import numpy, threading
         sim.start()
+        turns = numpy.zeros(1)
         def spin():
             while True:
-                pass
+                turns[0] += 1
         threading.Thread(target=spin, daemon=True).start()
+        while not turns[0]:
+            pass
         assert "another thread" in refusal()
     """)
 
