@@ -33,7 +33,8 @@ def random_tensors(seed, device):
             ]
             if dtype.is_complex:
                 views += [base.conj(), base.imag, torch._neg_view(base)]
-            tensors += rng.sample(views, rng.randint(1, len(views)))
+            tensors += rng.sample(views, rng.choice([1, 1, rng.randint(1, len(views))]))
+            tensors.append(raw.to(device, copy=True).view(dtype))
     return tensors
 
 

@@ -39,6 +39,13 @@ LEAKS = {
         "net",
         "del net",
     ],
+    "a model that keeps its checkpointed output": [
+        "from torch.utils.checkpoint import checkpoint",
+        "net = watch(nn.Linear(1024, 1024).to(DEVICE))",
+        "net.out = checkpoint(net, block().view(-1, 1024).requires_grad_(), use_reentrant=True).sum()",
+        "net",
+        "del net",
+    ],
     "the compiler's cache": [
         "net = watch(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU()).to(DEVICE))",
         "net[0].register_forward_hook(lambda _, __, out, net=net: out * net.training);",

@@ -159,7 +159,8 @@ def test_parking_needs_no_free_vram(book, start):
 
 
 def test_compaction_unpins_a_large_segment(book, start):
-    book.run("torch.empty(8 << 30, dtype=torch.uint8, device='cuda');\nsurvivor = block(4)")
+    book.run("torch.empty(8 << 30, dtype=torch.uint8, device='cuda');")
+    book.run("survivor = torch.ones(1 << 20, device='cuda')")
     assert "compact=True" in str(reclaim.free_all()) and used() - start >= 8 * GiB
     reclaim.free_all(compact=True)
     print(f"pinned after compaction: {used() - start}")
@@ -176,11 +177,11 @@ def test_a_cuda_graph_stops_moves_and_keeps_its_workspace(book, start):
     assert "CUDA graph" in str(reclaim.free_all(compact=True))
     with pytest.raises(reclaim.ReclaimError, match="force=True"):
         reclaim.park("weights")
-    book.run("graph.replay()\nassert product[0, 0] == 512\nother = block()")
+    book.run("graph.replay()\nassert product[0, 0] == 512\nother = weights + 1")
     assert reclaim.park("other", force=True).moved
 
 
-def test_rounds_of_load_oom_and_free_leak_nothing(book, start):
+def test_rounds_of_load_oom_and_free_leak_nothing(book):
     book.run("""
         def attempt():
             with torch.device("cuda"):
@@ -194,6 +195,12 @@ def test_rounds_of_load_oom_and_free_leak_nothing(book, start):
     for _ in range(int(os.environ.get("VRAMRECLAIM_ROUNDS", 20))):
         book.run("attempt()", raises="OutOfMemoryError")
         reclaim.free_all()
-        readings.append((used(), psutil.Process().memory_info().rss))
+        gpu = reclaim.status().gpus[0]
+        own = (
+            gpu.used_bytes
+            if gpu.native_bytes is None
+            else gpu.tensor_bytes + gpu.cache_bytes + gpu.native_bytes
+        )
+        readings.append((own, psutil.Process().memory_info().rss))
     print(f"{len(readings)} rounds; VRAM and RAM went from {readings[0]} to {readings[-1]}")
     assert readings[-1] == pytest.approx(readings[0], rel=0.01)

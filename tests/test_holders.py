@@ -116,6 +116,18 @@ def test_names_a_threads_local_without_pinning_it(book):
     book.run("orders.put(0)")
 
 
+def test_names_torchscript_and_context_variables(book):
+    book.run("""
+        import contextvars
+        traced = torch.jit.trace(nn.Linear(1024, 1024, bias=False), torch.ones(1024))
+        current = contextvars.ContextVar("current")
+        token = current.set(block())
+    """)
+    assert row("traced").alone_bytes == 4 * MiB
+    assert row("contextvars").path == 'ContextVar("current")'
+    book.run("current.reset(token)")
+
+
 def test_a_class_attribute_of_a_module_is_the_modules(book, monkeypatch, tmp_path):
     (tmp_path / "zoo.py").write_text("import torch\nclass Net:\n    table = torch.ones(1 << 20)\n")
     monkeypatch.syspath_prepend(tmp_path)

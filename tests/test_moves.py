@@ -77,6 +77,14 @@ def test_training_resumes_to_the_same_losses(book, device, move):
     book.run("assert train(model, opt) == train(*twin) and model[2].weight is model[0].weight")
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", [("cuda:0", "spill")])
+def test_training_with_spilled_state_gives_the_same_losses(book, device):
+    book.run(TRAINING + "train(model, opt), train(*twin);\n%vram spill opt")
+    book.run("assert train(model, opt) == train(*twin)")
+    assert [item.name for item in reclaim.status().host.away] == ["spilled"]
+
+
 @pytest.mark.saved_tensors
 def test_a_pending_backward_survives(book, device, move):
     book.run(

@@ -125,42 +125,48 @@ def free(book):
 
 
 HEAPS = {
-    "1,000,000 objects": "it = [[n] for n in range(1_000_000)] + [block()]",
-    "10,000,000 objects": "it = [[n] for n in range(10_000_000)] + [block()]",
-    "a chain 1,000,000 deep": "it = [block()]\nfor _ in range(1_000_000):\n    it = [it]",
-    "a doubly linked list of 100,000 tensors": """
-it = [None, None, None]
-for _ in range(100_000):
-    it = [it, torch.ones(1), None]
-    it[0][2] = it""",
-    "100,000 tensors": "it = [torch.ones(1) for _ in range(100_000)]",
-    "an autograd graph of 100,000 nodes": """
-it = torch.ones(1, requires_grad=True)
-for _ in range(100_000):
-    it = it.sin()""",
+    "objects": (1_000_000, "it = [[n] for n in range(N)] + [block()]"),
+    "objects ": (10_000_000, "it = [[n] for n in range(N)] + [block()]"),
+    "lists in a chain": (1_000_000, "it = [block()]\nfor _ in range(N):\n    it = [it]"),
+    "tensors in a doubly linked list": (
+        100_000,
+        "it = [0, 0, 0]\nfor _ in range(N):\n    it = [it, torch.ones(1), 0]\n    it[0][2] = it",
+    ),
+    "tensors": (100_000, "it = [torch.ones(1) for _ in range(N)]"),
+    "autograd nodes": (
+        100_000,
+        "it = torch.ones(1, requires_grad=True)\nfor _ in range(N):\n    it = it.sin()",
+    ),
 }
+
+
+def walk_bytes():
+    reclaim.free_all()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = psutil.Process().memory_info().rss
+    reclaim.holders()
+    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 - before
 
 
 def heaps(book):
     book.run(IMPORTS)
-    for name, cell in HEAPS.items():
-        book.run(cell)
-        reclaim.free_all()
-        Path("/proc/self/clear_refs").write_text("5")
-        before = psutil.Process().memory_info().rss
-        reclaim.holders()
-        status = Path("/proc/self/status").read_text()
-        peak = int(status.split("VmHWM:")[1].split()[0]) * 1024 - before
-        times = race(
-            {
-                "gc.collect()": gc.collect,
-                "holders()": reclaim.holders,
-                "free_all()": reclaim.free_all,
-            },
-            3,
+    for_libraries = walk_bytes()
+    print(f"the walk takes {for_libraries / 2**20:.0f} MiB for the libraries alone")
+    for name, (count, cell) in HEAPS.items():
+        book.run(f"N = {count}\n{cell}")
+        each = (walk_bytes() - for_libraries) / count
+        looks = {
+            "gc.collect()": gc.collect,
+            "holders()": reclaim.holders,
+            "free_all()": reclaim.free_all,
+        }
+        show(
+            f"{count:,} {name.strip()}",
+            race(looks, 3),
+            ("holders()", "gc.collect()"),
+            ("free_all()", "gc.collect()"),
         )
-        show(name, times, ("holders()", "gc.collect()"), ("free_all()", "gc.collect()"))
-        print(f"    the walk took {peak / len(gc.get_objects()):.0f} bytes for each tracked object")
+        print(f"    the walk takes {each:.0f} more bytes for each")
         book.run("del it")
 
 
@@ -214,6 +220,9 @@ def moves(book):
 def spill(book):
     book.run("""
         from transformers import GPT2Config, GPT2LMHeadModel
+        # Without this, two runs of the same step already differ in the fifth digit.
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
         def build():
             torch.manual_seed(0)
             with torch.device("cuda"):

@@ -103,9 +103,9 @@ impl<'py> Run<'py> {
             return Ok(());
         }
         let py = self.notebook.names.py();
-        let collection = match cuts.is_empty() && !plan.empties_a_cache(&survey) {
-            true => Collection::narrowed(py, &plan.suspects(&survey))?,
-            false => Collection::full(py)?,
+        let collection = match plan.empties_a_cache(&survey) {
+            true => Collection::full(py)?,
+            false => Collection::narrowed(py, &plan.suspects(&survey))?,
         };
         for slot in plan.into_slots(survey).into_iter().chain(cuts) {
             if let Err(error) = survivable(py, slot.clear())? {

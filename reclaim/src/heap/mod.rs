@@ -97,6 +97,9 @@ impl<'py> Heap<'py> {
     }
 
     pub fn buffer(&self, node: Node) -> Option<&Buffer> {
+        if !self.has_kind.contains(node as usize) {
+            return None;
+        }
         let found = self.buffers.binary_search_by_key(&node, |entry| entry.0);
         found.ok().map(|at| &self.buffers[at].1)
     }

@@ -10,6 +10,7 @@ use pyo3::types::{PyDict, PyFunction, PyInt, PyList, PyString, PyTraceback, PyTu
 use rustc_hash::FxHashSet;
 
 use super::reflect::{ancestry, class_name, function_name, is_frame, locals, text, type_attribute};
+use super::tree::LONGEST_SPINE;
 use super::{Heap, Kind, Tree, raw};
 
 /// A path follows one child as long as that child has this share of the bytes.
@@ -127,6 +128,9 @@ fn describe_spine(
             let listed = branches.iter().take(LISTED_BRANCHES).map(|&child| step_to(steps, child));
             append(&mut path, merged(listed, branches.len() > LISTED_BRANCHES));
         }
+    }
+    if fork.is_none() && named.len() >= LONGEST_SPINE {
+        path.push_str(" …");
     }
     path + ending.filter(|_| whole.is_none()).map_or("", |(_, label)| label)
 }

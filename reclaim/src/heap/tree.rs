@@ -6,6 +6,9 @@ use fixedbitset::FixedBitSet;
 
 use super::{Buffer, Heap, Node, Ownership};
 
+/// Longer than any traceback, which is the longest path whose end is worth naming.
+pub const LONGEST_SPINE: usize = 10_000;
+
 /// Positions are in breadth-first order, so the children of one node lie together.
 pub struct Tree {
     nodes: Vec<Node>,
@@ -71,9 +74,9 @@ impl Tree {
         among.rev().max_by_key(|&at| self.bytes[at]).filter(|&at| self.bytes[at] > 0)
     }
 
-    /// The positions from `at` down to a buffer, by the heaviest child each time.
+    /// The positions from `at` towards a buffer, by the heaviest child each time.
     pub fn spine(&self, at: usize) -> impl Iterator<Item = usize> + '_ {
-        std::iter::successors(Some(at), |&at| self.heaviest(self.children(at)))
+        std::iter::successors(Some(at), |&at| self.heaviest(self.children(at))).take(LONGEST_SPINE)
     }
 
     fn with_parent(&self, parent: u32) -> Range<usize> {

@@ -36,7 +36,21 @@ pub fn gather<'py>(notebook: &Notebook<'py>, roots: &mut Roots<'py>) -> PyResult
         }
         roots.roots.push(root);
     }
+    roots.roots.push(context_variables(py)?);
     Ok(())
+}
+
+/// The interpreter keeps their values with the running thread, and not in the variables.
+fn context_variables(py: Python<'_>) -> PyResult<Root<'_>> {
+    let mut root = Root::new(Role::Library, "contextvars");
+    for entry in
+        py.import("contextvars")?.call_method0("copy_context")?.call_method0("items")?.try_iter()?
+    {
+        let (variable, value): (Bound<'_, PyAny>, _) = entry?.extract()?;
+        let name = text(&variable.getattr("name")?).unwrap_or_default();
+        root.add(value, Some(format!("ContextVar({name:?})")));
+    }
+    Ok(root)
 }
 
 fn add_frame<'py>(

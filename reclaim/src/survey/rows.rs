@@ -142,8 +142,20 @@ impl<'a, 'py> Listing<'a, 'py> {
         let tree = survey.tree(id, |node, buffer| buffer.place == place && (self.counts)(node));
         row.path = survey.path(id, &tree);
         row.branches = survey.branches(id, &tree);
-        let heaviest_buffer = tree.heaviest(tree.roots()).and_then(|root| tree.spine(root).last());
-        row.state = heaviest_buffer.and_then(|at| survey.heap.buffer(tree.nodes()[at])?.away);
+        let buffers = tree
+            .nodes()
+            .iter()
+            .filter(|&&node| (self.counts)(node))
+            .filter_map(|&node| survey.heap.buffer(node));
+        let by_state = buffers
+            .filter(|buffer| buffer.place == place)
+            .map(|buffer| (buffer.away, buffer.bytes))
+            .into_grouping_map()
+            .sum();
+        row.state = by_state
+            .into_iter()
+            .max_by_key(|&(state, bytes)| (bytes, state))
+            .and_then(|(state, _)| state);
         if row.bytes >= MIB && survey.holder(id).role != Role::Hidden {
             let advice = frameworks::ask(survey.heap.py(), notes, "give advice", |framework| {
                 framework.advise(survey, id, place)

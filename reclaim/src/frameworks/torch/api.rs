@@ -100,6 +100,10 @@ impl<'py> Torch<'py> {
         self.get(tensor, name)?.is_truthy()
     }
 
+    pub fn in_inference_mode(&self) -> PyResult<bool> {
+        self.module.call_method0("is_inference_mode_enabled")?.is_truthy()
+    }
+
     /// The bytes of the tensor's own elements, which may be few of its storage's.
     pub fn element_bytes(&self, tensor: &Bound<'py, PyAny>) -> PyResult<u64> {
         self.get(tensor, "nbytes")?.extract()

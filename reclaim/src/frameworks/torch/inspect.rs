@@ -25,6 +25,8 @@ pub const CUDA_GRAPH: Kind = "torch CUDA graph";
 pub const NODE: Kind = "torch autograd node";
 pub const FUNCTION: Kind = "torch autograd function";
 
+const SCRIPT: Kind = "torch script module";
+
 pub static DATA: Link = Link { label: "", native: true };
 pub static GRAD: Link = Link { label: ".grad", native: true };
 pub static GRAPH: Link = Link { label: " -> autograd graph", native: true };
@@ -58,6 +60,7 @@ impl<'py> Tensors<'py> {
             (torch.tensor.clone(), TENSOR),
             (storage.clone(), STORAGE),
             (function.clone(), FUNCTION),
+            (torch.native.getattr("ScriptModule")?, SCRIPT),
             (torch.native.getattr("_functions")?.getattr("AccumulateGrad")?, NODE),
             (torch.module.getattr("nn")?.getattr("Module")?, MODULE),
             (torch.module.getattr("optim")?.getattr("Optimizer")?, OPTIMIZER),
@@ -154,6 +157,22 @@ impl<'py> Tensors<'py> {
         Ok(())
     }
 
+    /// Several Python objects may stand for one script module, so these edges prove no count.
+    fn script(&self, module: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        for table in ["ParameterDict", "BufferDict"] {
+            for entry in self
+                .torch
+                .native
+                .call_method1(table, (module,))?
+                .call_method0("items")?
+                .try_iter()?
+            {
+                found.link(entry?.get_item(1)?, &PYTHON);
+            }
+        }
+        Ok(())
+    }
+
     /// The node of a user's `autograd.Function`, whose class may override anything.
     fn function(&self, node: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         link_next(Getter::new(&self.function, "next_functions")?.get(node)?, found)?;
@@ -226,6 +245,7 @@ impl<'py> Inspector<'py> for Tensors<'py> {
             TENSOR => self.tensor(object, found),
             STORAGE => self.storage(object, found),
             NODE => self.node(object, found),
+            SCRIPT => self.script(object, found),
             FUNCTION => self.function(object, found),
             _ => Ok(()),
         }

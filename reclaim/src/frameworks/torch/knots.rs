@@ -1,33 +1,51 @@
-//! `backward(create_graph=True)` ties a weight to its gradient in a cycle of C++ references,
-//! which outlives the model and which the collector cannot break.
+//! Garbage in cycles that pass through C++, which the collector cannot break: a weight tied to its
+//! gradient by `backward(create_graph=True)`, or a model that keeps an output whose graph keeps
+//! the model, as under checkpointing.
 
 use pyo3::prelude::*;
 
-use super::inspect::{GRAD, GRAPH};
+use super::inspect::{BASE, FUNCTION, GRAD, GRAPH, NODE};
 use super::{TENSOR, Torch};
 use crate::heap::{Heap, Node};
 use crate::notebook::{Role, Slot};
 use crate::survey::Survey;
 
-/// The tensors whose gradient has a graph of its own.
-pub fn knotted<'a>(heap: &'a Heap<'_>) -> impl Iterator<Item = Node> + 'a {
-    heap.all(TENSOR).filter(|&tensor| {
-        heap.linked(tensor, &GRAD).is_some_and(|grad| heap.linked(grad, &GRAPH).is_some())
-    })
+/// Where a cycle could leave the graph: at a gradient, or for a Python object.
+pub fn suspects<'a>(heap: &'a Heap<'_>) -> impl Iterator<Item = Node> + 'a {
+    let hooked = heap.all(NODE).filter(|&node| heap.links(node).any(|(_, link)| !link.native));
+    let tied = heap.all(TENSOR).filter(|&tensor| has_tied_gradient(heap, tensor));
+    tied.chain(hooked).chain(heap.all(FUNCTION)).filter(|&node| heap.matters(node))
+}
+
+fn has_tied_gradient(heap: &Heap<'_>, tensor: Node) -> bool {
+    heap.linked(tensor, &GRAD).is_some_and(|grad| heap.linked(grad, &GRAPH).is_some())
 }
 
 pub fn cuts<'py>(survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
     let (heap, py) = (&survey.heap, survey.heap.py());
-    let mut cuts = Vec::new();
-    for node in knotted(heap)
-        .filter(|&node| survey.holders_of(node).all(|holder| holder.role == Role::Garbage))
-    {
-        if Torch::new(py)?.unseen_native_owners(heap, node)? == 0 {
-            let tensor = heap.object(node).clone();
-            cuts.push(Slot::Call(Box::new(move || {
-                Torch::new(py)?.set(&tensor, "grad", py.None())
-            })));
+    let is_garbage = |node: &Node| {
+        heap.matters(*node) && survey.holders_of(*node).all(|holder| holder.role == Role::Garbage)
+    };
+    if !suspects(heap).any(|node| is_garbage(&node)) {
+        return Ok(Vec::new());
+    }
+    let torch = Torch::new(py)?;
+    let mut tensors = Vec::new();
+    for node in heap.all(TENSOR).filter(is_garbage) {
+        // A view cannot be detached, but its base can.
+        let has_graph = heap.linked(node, &GRAPH).is_some() && heap.linked(node, &BASE).is_none();
+        if (has_graph || has_tied_gradient(heap, node))
+            && torch.unseen_native_owners(heap, node)? == 0
+        {
+            tensors.push((heap.object(node).clone(), has_graph));
         }
     }
-    Ok(cuts)
+    let cut = move || {
+        let torch = Torch::new(py)?;
+        tensors.iter().try_for_each(|(tensor, has_graph)| match has_graph {
+            true => torch.call("detach_", (tensor,)).map(drop),
+            false => torch.set(tensor, "grad", py.None()),
+        })
+    };
+    Ok(vec![Slot::Call(Box::new(cut))])
 }

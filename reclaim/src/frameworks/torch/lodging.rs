@@ -8,6 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 use super::Torch;
+use super::gate::Aliases;
 use crate::allocators::{MappedHostMemory, to_python};
 use crate::place::Place;
 use crate::transfer::disk::Folder;
@@ -25,9 +26,16 @@ pub enum Destination {
     Mapped(u32),
 }
 
+pub struct Room<'py> {
+    pub storage: Bound<'py, PyAny>,
+    pub memory: Memory,
+    /// A tensor on `storage` that can replace the old storage's only tensor as it is.
+    pub twin: Option<Bound<'py, PyAny>>,
+}
+
 /// Room for a list of storages, all in one destination.
 pub enum Lodging<'py> {
-    Storages(Vec<(Bound<'py, PyAny>, Memory)>),
+    Storages(Vec<Room<'py>>),
     /// A file can be mapped only once it is written.
     Files(Vec<File>, Shelves),
 }
@@ -36,12 +44,15 @@ impl<'py> Lodging<'py> {
     pub fn reserve(
         torch: &Torch<'py>,
         destination: Destination,
+        aliases: &[&Aliases<'py>],
         sizes: &[usize],
         folder: &dyn Fn() -> PyResult<Folder>,
     ) -> PyResult<Self> {
         let shelves = || Shelves::pack(sizes.iter().copied(), ALIGNMENT);
         match destination {
-            Destination::Allocated(place) => allocate(torch, place, sizes).map(Self::Storages),
+            Destination::Allocated(place) => {
+                allocate(torch, place, aliases, sizes).map(Self::Storages)
+            }
             Destination::Mapped(device) => {
                 map_for_device(torch, device, sizes, &shelves()).map(Self::Storages)
             }
@@ -57,7 +68,7 @@ impl<'py> Lodging<'py> {
 
     pub fn sink(&self, index: usize) -> Sink<'_> {
         match self {
-            Self::Storages(storages) => Sink::Memory(storages[index].1),
+            Self::Storages(storages) => Sink::Memory(storages[index].memory),
             Self::Files(files, shelves) => {
                 Sink::File { file: &files[shelves.spots[index].0], offset: shelves.spots[index].1 }
             }
@@ -65,11 +76,7 @@ impl<'py> Lodging<'py> {
     }
 
     /// Call once the copy is complete.
-    pub fn into_storages(
-        self,
-        torch: &Torch<'py>,
-        sizes: &[usize],
-    ) -> PyResult<Vec<(Bound<'py, PyAny>, Memory)>> {
+    pub fn into_storages(self, torch: &Torch<'py>, sizes: &[usize]) -> PyResult<Vec<Room<'py>>> {
         let (files, shelves) = match self {
             Self::Storages(storages) => return Ok(storages),
             Self::Files(files, shelves) => (files, shelves),
@@ -91,10 +98,8 @@ impl<'py> Lodging<'py> {
             options.set_item("count", bytes)?;
             let tensor =
                 torch.module.call_method("frombuffer", (&views[shelf].0,), Some(&options))?;
-            Ok((
-                torch.call("untyped_storage", (tensor,))?,
-                Memory { device: None, address: views[shelf].1 + offset },
-            ))
+            let memory = Memory { device: None, address: views[shelf].1 + offset };
+            Ok(Room { storage: torch.call("untyped_storage", (tensor,))?, memory, twin: None })
         };
         shelves.spots.iter().zip(sizes).map(storage).collect()
     }
@@ -103,15 +108,27 @@ impl<'py> Lodging<'py> {
 fn allocate<'py>(
     torch: &Torch<'py>,
     place: Place,
+    aliases: &[&Aliases<'py>],
     sizes: &[usize],
-) -> PyResult<Vec<(Bound<'py, PyAny>, Memory)>> {
+) -> PyResult<Vec<Room<'py>>> {
     let py = torch.module.py();
     let class = torch.module.getattr("UntypedStorage")?;
     // Its `__init__` is empty, but is Python code, in which Ctrl-C could strike.
     let new = class.getattr("__new__")?;
     let options = [("device", torch.module.call_method1("device", (place,))?)].into_py_dict(py)?;
-    let storage = |&bytes: &usize| {
-        let storage = new.call((&class, bytes), Some(&options))?;
+    let empty_like = torch.module.getattr("empty_like")?;
+    let in_inference_mode = torch.in_inference_mode()?;
+    let storage = |(aliases, &bytes): (&&Aliases<'py>, &usize)| {
+        let twin = match aliases.tensors.as_slice() {
+            [only] if !in_inference_mode && is_whole_and_plain(torch, only, bytes)? => {
+                Some(empty_like.call((only,), Some(&options))?)
+            }
+            _ => None,
+        };
+        let storage = match &twin {
+            Some(twin) => torch.call("untyped_storage", (twin,))?,
+            None => new.call((&class, bytes), Some(&options))?,
+        };
         let address = storage.call_method0(pyo3::intern!(py, "data_ptr"))?.extract()?;
         // Under another pluggable allocator, torch does not notice a failed allocation.
         if address == 0 {
@@ -122,9 +139,23 @@ fn allocate<'py>(
         if place == Place::Host {
             pages::prefer_huge(address, bytes);
         }
-        Ok((storage, Memory { device: place.gpu(), address }))
+        Ok(Room { storage, memory: Memory { device: place.gpu(), address }, twin })
     };
-    sizes.iter().map(storage).collect()
+    aliases.iter().zip(sizes).map(storage).collect()
+}
+
+/// Most tensors are their whole storage, and one call then makes both anew.
+fn is_whole_and_plain<'py>(
+    torch: &Torch<'py>,
+    tensor: &Bound<'py, PyAny>,
+    bytes: usize,
+) -> PyResult<bool> {
+    let is = |property| torch.call(property, (tensor,))?.is_truthy();
+    Ok(torch.element_bytes(tensor)? == bytes as u64
+        && is("is_contiguous")?
+        && !is("is_inference")?
+        && !is("is_conj")?
+        && !is("is_neg")?)
 }
 
 fn map_for_device<'py>(
@@ -132,7 +163,7 @@ fn map_for_device<'py>(
     device: u32,
     sizes: &[usize],
     shelves: &Shelves,
-) -> PyResult<Vec<(Bound<'py, PyAny>, Memory)>> {
+) -> PyResult<Vec<Room<'py>>> {
     let segments = shelves
         .sizes
         .iter()
@@ -151,7 +182,7 @@ fn map_for_device<'py>(
                 "nothing was moved: torch would not adopt host memory on this GPU",
             ));
         }
-        Ok((storage, Memory { device: Some(device), address }))
+        Ok(Room { storage, memory: Memory { device: Some(device), address }, twin: None })
     };
     shelves.spots.iter().zip(sizes).map(storage).collect()
 }

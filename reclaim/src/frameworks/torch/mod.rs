@@ -63,7 +63,7 @@ impl Framework for PyTorch {
 
     fn may_hide_holders(&self, survey: &Survey<'_>) -> PyResult<bool> {
         Ok(compiler::has_compiled(survey.heap.py())?
-            || knots::knotted(&survey.heap).any(|node| !survey.is_wanted(node)))
+            || knots::suspects(&survey.heap).any(|node| !survey.is_wanted(node)))
     }
 
     fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {

@@ -12,6 +12,7 @@ use rustc_hash::FxHashMap;
 use super::Torch;
 use super::api::Entered;
 use super::gate::Aliases;
+use super::lodging::Room;
 use crate::heap::reflect::own_attribute;
 use crate::place::Place;
 
@@ -61,36 +62,38 @@ impl<'a, 'py> Mover<'a, 'py> {
         Ok(Self {
             empty: torch.module.getattr("empty")?,
             set_data: torch.tensor.getattr("data")?.getattr("__set__")?,
-            in_inference_mode: torch
-                .module
-                .call_method0("is_inference_mode_enabled")?
-                .is_truthy()?,
+            in_inference_mode: torch.in_inference_mode()?,
             options: FxHashMap::default(),
             torch,
         })
     }
 
-    /// Gives each tensor the same view of `storage`, which torch has on `device`.
-    pub fn move_to(
-        &mut self,
-        aliases: &mut Aliases<'py>,
-        storage: Bound<'py, PyAny>,
-        device: Place,
-    ) -> PyResult<()> {
-        let torch = self.torch;
+    /// Gives each tensor the same view of the room's storage.
+    pub fn move_to(&mut self, aliases: &mut Aliases<'py>, room: Room<'py>) -> PyResult<()> {
+        match &room.twin {
+            Some(twin) => drop(self.set_data.call1((&aliases.tensors[0], twin))?),
+            None => self.rebuild_views(aliases, &room)?,
+        }
+        aliases.storage = room.storage;
+        Ok(())
+    }
+
+    fn rebuild_views(&mut self, aliases: &Aliases<'py>, room: &Room<'py>) -> PyResult<()> {
+        let (torch, device) = (self.torch, room.memory.device.map_or(Place::Host, Place::Gpu));
         self.rebind(aliases, device, |tensor, view| {
             let (offset, strides) =
                 (torch.call("storage_offset", (tensor,))?, torch.call("stride", (tensor,))?);
-            torch.call("set_", (&view, &storage, offset, torch.get(tensor, "shape")?, strides))?;
+            torch.call(
+                "set_",
+                (&view, &room.storage, offset, torch.get(tensor, "shape")?, strides),
+            )?;
             for (flag, set_flag) in [("is_conj", "_set_conj"), ("is_neg", "_set_neg")] {
                 if torch.call(flag, (tensor,))?.is_truthy()? {
                     torch.native.call_method1(set_flag, (&view, true))?;
                 }
             }
             Ok(view)
-        })?;
-        aliases.storage = storage;
-        Ok(())
+        })
     }
 
     /// `shape` turns an empty tensor of the same dtype, on `device`, into a tensor's replacement.

@@ -69,7 +69,12 @@ pub fn relocate<'py>(
     {
         let sizes = members.iter().map(|&index| cargo[index].bytes).collect_vec();
         let folder = || Folder::with_room(folder, sizes.iter().sum::<usize>() as u64);
-        groups.push((Lodging::reserve(torch, destination, &sizes, &folder)?, members, sizes));
+        let aliases = members.iter().map(|&index| &cargo[index].aliases).collect_vec();
+        groups.push((
+            Lodging::reserve(torch, destination, &aliases, &sizes, &folder)?,
+            members,
+            sizes,
+        ));
     }
 
     let jobs = groups.iter().flat_map(|(lodging, members, _)| {
@@ -89,7 +94,7 @@ pub fn relocate<'py>(
         arrivals.extend(members.into_iter().zip(lodging.into_storages(torch, &sizes)?));
     }
     let mut mover = rebind::Mover::new(torch)?;
-    for (index, (storage, memory)) in arrivals {
+    for (index, room) in arrivals {
         let cargo = &mut cargo[index];
         if cargo.destination != Destination::Allocated(cargo.origin) {
             let state =
@@ -98,13 +103,10 @@ pub fn relocate<'py>(
                 origin: cargo.origin,
                 away: Away::new(state, cargo.place(), cargo.bytes as u64),
             }
-            .mark(&storage)?;
+            .mark(&room.storage)?;
         }
-        mover.move_to(
-            &mut cargo.aliases,
-            storage,
-            memory.device.map_or(Place::Host, Place::Gpu),
-        )?;
+        let memory = room.memory;
+        mover.move_to(&mut cargo.aliases, room)?;
         cargo.memory = memory;
     }
     Ok(())
