@@ -30,7 +30,9 @@ torch.cuda.empty_cache()  # the usual cure, which frees nothing here""",
 
 
 def main() -> None:
-    config = Config({"HistoryManager": {"enabled": False}, "InteractiveShell": {"xmode": "Minimal"}})
+    config = Config(
+        {"HistoryManager": {"enabled": False}, "InteractiveShell": {"xmode": "Minimal"}}
+    )
     shell = InteractiveShell.instance(config=config)
     for number, cell in enumerate(CELLS, 1):
         prompt = f"In [{number}]: "

@@ -165,7 +165,7 @@ def test_a_framework_that_fails_costs_one_line(book, monkeypatch):
     book.run("block()")
     monkeypatch.setattr("torch.cuda.is_initialized", lambda: 1 / 0)
     report = reclaim.free_all()
-    assert book.alive() == 0 and any("could not trim" in note for note in report.notes)
+    assert book.alive() == 0 and [note.split()[0] for note in report.notes] == ["torch"]
 
 
 def test_in_a_script_without_a_gpu_it_frees_ram_and_imports_no_framework():

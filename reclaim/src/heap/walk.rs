@@ -18,6 +18,8 @@ const BATCH: usize = 512;
 /// What the walk and the analyses after it take, beside the address index.
 const BYTES_PER_NODE: usize = 40;
 const BYTES_PER_EDGE: usize = 8;
+/// An inspector's findings, and the Python objects that a framework makes to answer.
+const BYTES_PER_INSPECTED: usize = 300;
 
 pub struct Walk<'py> {
     objects: Objects<'py>,
@@ -156,6 +158,7 @@ impl<'py> Walk<'py> {
     fn traverse_up_to(&mut self, end: usize) -> PyResult<()> {
         let used = self.objects.len() * BYTES_PER_NODE
             + self.forward.edges() * BYTES_PER_EDGE
+            + (self.kinds.len() + self.objects.claimed.len()) * BYTES_PER_INSPECTED
             + self.objects.index_bytes();
         // Each referent of the batch may turn out to be a new node.
         let room = self.budget_bytes.saturating_sub(used) / (BYTES_PER_NODE / 2);

@@ -156,6 +156,7 @@ impl<'a, 'py> Listing<'a, 'py> {
             .into_iter()
             .max_by_key(|&(state, bytes)| (bytes, state))
             .and_then(|(state, _)| state);
+        drop(tree); // Advice grows one of its own.
         if row.bytes >= MIB && survey.holder(id).role != Role::Hidden {
             let advice = frameworks::ask(survey.heap.py(), notes, "give advice", |framework| {
                 framework.advise(survey, id, place)
