@@ -2,7 +2,6 @@ import gc
 import os
 
 import pytest
-
 from shells import Book
 
 # Asking CUDA itself whether there is a GPU would start it, and break the tests that fork.

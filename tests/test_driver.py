@@ -1,7 +1,6 @@
 """status() and free_all() against the simulated driver and NVML."""
 
 import pytest
-
 import simulated
 
 ADDS_UP = """
@@ -60,8 +59,8 @@ def test_other_processes_are_listed_and_children_marked():
         sim.add_process(os.getppid(), GiB)
         status = reclaim.status()
         ours, other = status.gpus[0].processes
-        assert (ours.pid, ours.command, ours.bytes, ours.is_child) == (child.pid, "cat -u", 2 * GiB, True)
-        assert not other.is_child and adds_up(status.gpus[0])
+        assert (ours.pid, ours.command, ours.bytes) == (child.pid, "cat -u", 2 * GiB)
+        assert ours.is_child and not other.is_child and adds_up(status.gpus[0])
         assert "started by this kernel" in str(status)
     """)
 
@@ -86,7 +85,8 @@ def test_nvml_confirms_each_gpu_also_when_full_and_with_an_old_driver():
         Owner(sim.free_bytes(0), device=0), Owner(GiB, device=1)
         report = reclaim.free_all()
         on_first = 16 * GiB - CONTEXT_BYTES - RESERVED_BYTES
-        assert [(c.device, c.freed_bytes) for c in report.devices[:2]] == [("cuda:0", on_first), ("cuda:1", GiB)]
+        freed = [(change.device, change.freed_bytes) for change in report.devices[:2]]
+        assert freed == [("cuda:0", on_first), ("cuda:1", GiB)]
         assert report.confirmed and report.freed_bytes == on_first + GiB
     """)
 
@@ -127,13 +127,13 @@ def test_torch_on_two_gpus_is_counted_predicted_and_trimmed():
         del loop
         take(3 * GiB, 0)
         gpu = reclaim.status().gpus[0]
-        assert (gpu.tensor_bytes, gpu.cache_bytes, gpu.native_bytes) == (GiB, 3 * GiB, CONTEXT_BYTES)
-        assert adds_up(gpu)
+        assert (gpu.tensor_bytes, gpu.cache_bytes) == (GiB, 3 * GiB)
+        assert gpu.native_bytes == CONTEXT_BYTES and adds_up(gpu)
         assert [total.unexplained_bytes for total in reclaim.holders().totals[:2]] == [0, 0]
         assert reclaim.free_all(dry_run=True).freed_bytes == 5 * GiB
         report = reclaim.free_all()
         assert (report.freed_bytes, report.confirmed) == (5 * GiB, True), report
-        assert [(item.name, item.bytes) for item in report.dropped[:1]] == [("torch cache", 3 * GiB)]
+        assert (report.dropped[0].name, report.dropped[0].bytes) == ("torch cache", 3 * GiB)
     """)
 
 

@@ -6,9 +6,9 @@ import subprocess
 import sys
 
 import pytest
+from shells import MiB
 
 import reclaim
-from shells import MiB
 
 FAILING_STEP = """
 def step():
@@ -42,7 +42,8 @@ LEAKS = {
     "a model that keeps its checkpointed output": [
         "from torch.utils.checkpoint import checkpoint",
         "net = watch(nn.Linear(1024, 1024).to(DEVICE))",
-        "net.out = checkpoint(net, block().view(-1, 1024).requires_grad_(), use_reentrant=True).sum()",
+        "rows = block().view(-1, 1024).requires_grad_()",
+        "net.out = checkpoint(net, rows, use_reentrant=True).sum()\ndel rows",
         "net",
         "del net",
     ],

@@ -5,9 +5,9 @@ import os
 import psutil
 import pytest
 import torch
+from shells import GiB, MiB
 
 import reclaim
-from shells import GiB, MiB
 
 pytestmark = pytest.mark.gpu
 
@@ -123,7 +123,8 @@ def test_a_real_training_run_is_explained_and_released(book, start, library):
 
 def test_two_models_that_cannot_both_fit_take_turns(book, start):
     book.run("""
-        ballast = torch.empty(torch.cuda.mem_get_info()[0] - (6 << 30), dtype=torch.uint8, device="cuda")
+        free, _ = torch.cuda.mem_get_info()
+        ballast = torch.empty(free - (6 << 30), dtype=torch.uint8, device="cuda")
         tokens = torch.arange(16, device="cuda")[None]
         @torch.no_grad()
         def answer(model):

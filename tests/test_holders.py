@@ -5,9 +5,9 @@ import random
 
 import pytest
 import torch
+from shells import MiB
 
 import reclaim
-from shells import MiB
 
 
 def row(name, target=None):
@@ -19,7 +19,7 @@ PATHS = {
     "it[0..2]": "it = [block() for _ in range(3)]",
     "it['x', 'y']": "it = {'x': block(5), 'y': block(4)}",
     "it.inner.data": "from types import SimpleNamespace as S\nit = S(inner=S(data=block()))",
-    "it.{big, small}": "from types import SimpleNamespace as S\nit = S(small=block(), big=block(5))",
+    "it.{big, less}": "from types import SimpleNamespace as S\nit = S(less=block(), big=block(5))",
     "it.slot": "class A: __slots__ = ['slot']\nit = A()\nit.slot = block()",
     "it.table": "class it: table = block()",
     "it.__defaults__[0]": "it = lambda data=block(): 0",
@@ -71,7 +71,8 @@ def test_views_ties_and_borrowed_memory_count_once(book):
     book.run("""
         import numpy as np
         base = block(8)
-        views = [base[:5], base.view(2, -1).T, base.detach(), base.numpy(), np.from_dlpack(base[9:])]
+        views = [base[:5], base.view(2, -1).T, base.detach()]
+        views += [base.numpy(), np.from_dlpack(base[9:])]
         array = np.ones(1 << 20)
         wrapped = torch.from_numpy(array[10:])
     """)
@@ -143,7 +144,8 @@ def test_looking_runs_no_user_code(book):
             return lambda *args, **kwargs: calls.append(name)
         names = "__getattribute__ __repr__ __hash__ __eq__ __len__ __iter__ __bool__".split()
         Meta = type("Meta", (type,), {"__getattribute__": spy("meta")})
-        Odd = type("Odd", (), {name: spy(name) for name in names} | {"__class__": property(spy("class"))})
+        traps = {name: spy(name) for name in names} | {"__class__": property(spy("class"))}
+        Odd = type("Odd", (), traps)
         class Loud(torch.Tensor):
             grad = property(spy("grad"))
             untyped_storage = spy("storage")

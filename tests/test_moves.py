@@ -9,11 +9,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-
-import reclaim
 import simulated
 from roundtrips import fingerprints, random_tensors
 from shells import MiB
+
+import reclaim
 
 TRAINING = """
 def build():

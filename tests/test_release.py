@@ -6,9 +6,9 @@ import pickle
 
 import pytest
 import torch
+from shells import MiB
 
 import reclaim
-from shells import MiB
 
 TRAINED = """
 model = watch(nn.Linear(1024, 1024).to(DEVICE))

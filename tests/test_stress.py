@@ -8,9 +8,9 @@ import sys
 import textwrap
 
 import pytest
+from shells import MiB
 
 import reclaim
-from shells import MiB
 
 
 def script(code):

@@ -2,6 +2,11 @@
 //! `inventory::submit!`, and is asked only once the user has imported it.
 
 automod::dir!(pub "src/frameworks");
+// Compiled with the tests, so that the example in the docs stays true.
+#[cfg(test)]
+#[path = "../../../examples/acme.rs"]
+mod acme;
+mod common;
 pub mod torch;
 
 use itertools::Itertools;
@@ -9,64 +14,14 @@ use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
 use crate::error::survivable;
-use crate::gpu;
 use crate::heap::reflect::imported;
 use crate::heap::{Buffer, Heap, HolderId, Inspector, Kind, Node};
 use crate::notebook::{Notebook, Slot};
 use crate::place::{Amounts, Place};
 use crate::survey::{Holder, Survey};
-
-/// A framework's own count of what it has taken in one place.
-#[derive(Clone, Copy)]
-pub struct Usage {
-    pub place: Place,
-    pub live_bytes: u64,
-    pub cached_bytes: u64,
-}
-
-impl Usage {
-    /// Shares out a cache that spans a GPU and the host. The totals are exact, and live bytes are
-    /// taken to fill the VRAM first, as they arrive.
-    pub fn vram_first(live: u64, gpu: u32, in_vram: u64, on_host: u64) -> Vec<Self> {
-        let places = [
-            (Place::Gpu(gpu), in_vram, live),
-            (Place::Host, on_host, live.saturating_sub(in_vram)),
-        ];
-        let usage = |(place, all, live): (Place, u64, u64)| {
-            (all > 0).then(|| Self {
-                place,
-                live_bytes: live.min(all),
-                cached_bytes: all.saturating_sub(live),
-            })
-        };
-        places.into_iter().filter_map(usage).collect()
-    }
-}
-
-/// A framework's running counts in one place. Two readings bound the peak between them.
-#[derive(Clone, Copy)]
-pub struct Gauge {
-    pub usage: Usage,
-    /// The most that was live since the user last reset the count.
-    pub peak_bytes: Option<u64>,
-    /// The sum of all its allocations so far.
-    pub ever_allocated_bytes: Option<u64>,
-    /// The sum of all that it has taken from the driver so far.
-    pub ever_reserved_bytes: Option<u64>,
-}
-
-impl From<Usage> for Gauge {
-    fn from(usage: Usage) -> Self {
-        Self { usage, peak_bytes: None, ever_allocated_bytes: None, ever_reserved_bytes: None }
-    }
-}
-
-/// Live bytes that belong to the framework itself, and to no object.
-pub struct Overhead {
-    pub place: Place,
-    pub name: &'static str,
-    pub bytes: u64,
-}
+pub use common::counts::{Gauge, Overhead, Usage, usages};
+pub use common::growth::{GrowthSettings, Setting, hoarders};
+pub use common::notes::Notes;
 
 pub type BoxedInspector<'py> = Box<dyn Inspector<'py> + 'py>;
 
@@ -186,36 +141,6 @@ pub trait Framework: Sync {
     }
 }
 
-/// An environment variable and its value.
-pub type Setting = (&'static str, &'static str);
-
-/// What a framework reads once, as it starts on a GPU.
-pub struct GrowthSettings {
-    /// Makes it take memory as it needs it.
-    pub on_demand: Setting,
-    /// Makes it draw from the driver's default pool, which can be trimmed from outside.
-    pub pooled: Setting,
-    /// How the user has sized its memory, if they have. The pool would not keep to it.
-    pub limit: Option<&'static str>,
-}
-
-impl GrowthSettings {
-    /// The setting by which the user has asked for a fixed share of the GPU.
-    pub fn users_choice(&self) -> Option<String> {
-        let (variable, ours) = self.on_demand;
-        let is_on = |value: &str| !["false", "0"].contains(&value.to_lowercase().as_str());
-        let value = std::env::var(variable).ok().filter(|value| !value.is_empty());
-        let opposite = value.filter(|value| is_on(value) != is_on(ours));
-        opposite.map(|value| format!("{variable}={value}")).or(self.limit.map(str::to_owned))
-    }
-
-    /// Whether `allow_growth()` would have put the framework on the pool, had it come first.
-    fn would_have_helped(&self) -> bool {
-        let is_unset = std::env::var_os(self.pooled.0).is_none();
-        is_unset && self.users_choice().is_none() && !gpu::lacks_pools()
-    }
-}
-
 pub struct Registration(pub &'static dyn Framework);
 inventory::collect!(Registration);
 
@@ -241,28 +166,6 @@ impl Caution {
             busy_thread: survey.has_busy_thread(),
             unsurveyed: false,
         }
-    }
-}
-
-/// Lines for a report, each once.
-#[derive(Default)]
-pub struct Notes(Vec<String>);
-
-impl Notes {
-    pub fn add(&mut self, note: impl Into<String>) {
-        self.0.push(note.into());
-    }
-
-    /// A broken framework fails at every step, and the first failure says it all.
-    pub fn add_failure(&mut self, framework: &str, task: &str, error: &PyErr) {
-        let opening = format!("{framework} could not ");
-        if !self.0.iter().any(|note| note.starts_with(&opening)) {
-            self.add(format!("{opening}{task}: {error}"));
-        }
-    }
-
-    pub fn into_lines(self) -> Vec<String> {
-        self.0.into_iter().unique().collect()
     }
 }
 
@@ -299,37 +202,6 @@ pub fn ask<T>(
         }
     }
     Ok(answers)
-}
-
-/// The names of the frameworks that will not give their GPU memory back. Each gets a note.
-pub fn hoarders(py: Python<'_>, notes: &mut Notes) -> PyResult<Vec<&'static str>> {
-    let explain = |framework: &'static dyn Framework| {
-        if !framework.hoards(py)? {
-            return Ok(None);
-        }
-        let name = framework.name();
-        let mut note =
-            format!("{name} has started with an allocator that keeps the GPU memory it takes");
-        if framework.growth(py)?.is_some_and(|settings| settings.would_have_helped()) {
-            note += ". Next time, run %load_ext vramreclaim or reclaim.allow_growth() first";
-        }
-        if framework.may_lose_context() {
-            note += ". If you are done with it, %vram close takes the memory back";
-        }
-        Ok(Some((name, note)))
-    };
-    let found = ask(py, notes, "name its allocator", explain)?.into_iter().flatten();
-    let (names, lines): (Vec<_>, Vec<_>) = found.unzip();
-    lines.into_iter().for_each(|line| notes.add(line));
-    Ok(names)
-}
-
-/// Every framework's count, with its name.
-pub fn usages(py: Python<'_>, notes: &mut Notes) -> PyResult<Vec<(&'static str, Usage)>> {
-    let named = |framework: &'static dyn Framework| {
-        Ok(framework.usage(py)?.into_iter().map(|usage| (framework.name(), usage)).collect_vec())
-    };
-    Ok(ask(py, notes, "count its memory", named)?.concat())
 }
 
 pub fn buffers_of<'a>(

@@ -1,0 +1,5 @@
+//! What the `Framework` trait speaks in. Files one folder up are all frameworks.
+
+pub mod counts;
+pub mod growth;
+pub mod notes;
