@@ -4,7 +4,6 @@ import re
 from pathlib import Path
 
 import pytest
-
 import simulated
 
 ROOT = Path(__file__).parents[1]

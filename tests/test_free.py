@@ -1,6 +1,7 @@
 """free_all(): what it drops, what it keeps, and what it says."""
 
 import gc
+import io
 import json
 import subprocess
 import sys
@@ -182,3 +183,23 @@ def test_in_a_script_without_a_gpu_it_frees_ram_and_imports_no_framework():
         assert not {"torch", "IPython"} & set(sys.modules)
     """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_the_debugger_works_again_after_its_frames_are_dropped(book, monkeypatch):
+    book.run("seen = []")
+    for _ in range(2):
+        book.run(FAILING_STEP + "step()", raises="OutOfMemoryError")
+        monkeypatch.setattr("sys.stdin", io.StringIO("!seen.append(len(activations))\nquit\n"))
+        book.run("%debug")
+        reclaim.free_all()
+        assert book.alive() == 0
+    assert book["seen"] == [2 << 20] * 2
+
+
+def test_memory_that_native_code_keeps_is_not_credited_to_the_compiler_or_reset_for_twice(book):
+    book.run("capsule = block().__dlpack__()")
+    book.run("double = torch.compile(lambda x: x * 2, backend='eager')")
+    book.run("double(torch.ones(1));")
+    assert sum(item.bytes for item in reclaim.free_all().dropped) == 0
+    book.run("double(torch.ones(1));")
+    assert reclaim.free_all().dropped == []

@@ -82,8 +82,7 @@ trainer.train()
 """
 FITS = {
     "transformers": "model = llama()" + TRAINER,
-    "peft": "import peft\nbase = llama()\nmodel = peft.get_peft_model(base, peft.LoraConfig())"
-    + TRAINER,
+    "peft": "import peft\nmodel = peft.get_peft_model(llama(), peft.LoraConfig())" + TRAINER,
     "lightning": """
 import lightning
 from lightning.pytorch.plugins.environments import LightningEnvironment

@@ -149,6 +149,22 @@ def test_host_data_leaves_ram_and_stays_usable(book):
     assert book["array[4000:4003].tolist()"] == [4000, -1, 4002] and not parked_files()
 
 
+def test_a_loaded_checkpoint_is_parked(book):
+    book.run("torch.save({'w': block()}, 'saved.pt')\nsaved = torch.load('saved.pt')")
+    assert moved(reclaim.park("saved", to="disk")) == 4 * MiB and book["saved['w'].mean()"] == 1
+
+
+@pytest.mark.parametrize("library", ["torch", "numpy"])
+def test_parked_data_that_was_written_to_is_in_ram_and_can_be_parked_again(book, library):
+    book.run(f"import {library}\ndata = {library}.ones(1 << 20)")
+    for value in (2, 4):
+        size = moved(reclaim.park("data", to="disk"))
+        assert reclaim.holders("data").holders[0].device == "disk"
+        book.run("data *= 2")
+        assert reclaim.holders("data").holders[0].device == "cpu" and book["data.mean()"] == value
+    assert moved(reclaim.restore()) == size and book["data.mean()"] == 4
+
+
 def test_memory_that_a_parked_array_gives_back_is_ordinary(book):
     book.run("import numpy as np\narrays = [np.full(1 << 16, 7) for _ in range(50)]")
     moved(reclaim.park("arrays", to="disk"))

@@ -42,6 +42,9 @@ USES = {
     "numpy": lambda w: w.numpy(),
     "iterate": list,
     "copy into": lambda w: torch.ones(1024, 1024).copy_(w),
+    "tensor": torch.tensor,
+    "constructor": torch.FloatTensor,
+    "parameter": torch.nn.Parameter,
     "pickle": pickle.dumps,
     "copy": copy.copy,
     "deepcopy": copy.deepcopy,
@@ -68,7 +71,9 @@ def test_a_pending_backward_raises_and_does_not_compute_from_nothing(book, devic
     assert book["x.grad"] is None
 
 
-@pytest.mark.parametrize("typed", [("a", "b"), ("a, b",), (" 'a' \"b\" ",), ("a,b", "a")])
+@pytest.mark.parametrize(
+    "typed", [("a", "b"), ("a, b",), (" 'a' \"b\" ",), ("a,b", "a"), (["a", "b"],)]
+)
 def test_names_may_be_typed_in_any_usual_way(book, typed):
     book.run("a, b, c = block(), block(), block()")
     reclaim.release(*typed)
@@ -82,9 +87,78 @@ def test_an_unknown_name_changes_nothing(book):
     assert book.alive() == 2 and "model" in book
 
 
-def test_says_when_the_target_holds_nothing(book):
-    book.run("count = 3")
+@pytest.mark.parametrize("value", ["3", "{'a': [1]}"])
+def test_says_when_the_target_holds_nothing(book, value):
+    book.run(f"count = {value}")
     assert "count holds no tensors or arrays" in reclaim.release("count").notes
+
+
+def test_a_value_that_variables_share_by_chance_deletes_none_of_them(book):
+    book.run("model = best = None\nepoch = 0\nshape = rest = ()")
+    for name in ("model", "epoch"):
+        book.run(f"reclaim.release({name})", raises="TypeError")
+    book.run("reclaim.release(shape)")
+    assert all(name in book for name in ("model", "best", "epoch", "shape", "rest"))
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "def fold():\n    model = block()\n    reclaim.release('model')\nfold()",
+        "exec('reclaim.release(\"model\")', {'model': block(), 'reclaim': reclaim})",
+    ],
+)
+def test_a_name_means_the_callers_own_variable_first(book, cell):
+    book.run("model = block()")
+    book.run(cell)
+    assert book.alive() == 1 and book["model.sum()"] == 1 << 20
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "with torch.inference_mode():\n    part, other = block().split([800_000, 248_576])",
+        "other = block()\npart = other[:20_000].unfold(0, 100, 1)",
+        "other = block()\npart = other[::2]",
+        "other = block()\npart = nn.CrossEntropyLoss(weight=other)",
+    ],
+)
+def test_what_the_target_only_overlaps_or_was_lent_survives(book, cell):
+    book.run(cell)
+    assert reclaim.release("part").affected == [] and book["other.mean()"] == 1
+
+
+def test_a_wrapper_goes_with_its_model_but_does_not_take_it(book):
+    book.run("model = nn.Linear(999, 999, bias=False)\nmodel.register_buffer('table', block())")
+    book.run("fast, also = map(torch.compile, [watch(model)] * 2)")
+    assert reclaim.release("fast").next == "%vram release model also" and book.alive() == 2
+    assert reclaim.release("model").affected == ["also"] and book.alive() == 0
+
+
+def test_weights_that_are_slices_of_one_mapped_file(book):
+    book.run("""
+        from safetensors.torch import load_file, save_file
+        save_file({f"w{n}": torch.ones(1 << 18) for n in range(8)}, "weights.safetensors")
+        model = watch(nn.ParameterDict(load_file("weights.safetensors")))
+        registry = [model]
+    """)
+    held = reclaim.holders("model").holders[0]
+    assert (held.device, held.bytes) == ("disk", 8 * MiB)
+    assert reclaim.release("model").skipped == [] and book.alive() == 0
+
+
+@pytest.mark.saved_tensors
+def test_a_model_that_keeps_its_checkpointed_output_goes_whole(book, device):
+    book.run("""
+        from torch.utils.checkpoint import checkpoint
+        model = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU()).to(DEVICE)
+        model.out = watch(checkpoint(model, block().view(-1, 1024), use_reentrant=False))
+    """)
+    report = reclaim.release("model")
+    assert (
+        book.alive() == 0
+        and sum(item.bytes for item in report.dropped if "cache" not in item.name) // MiB == 12
+    )
 
 
 @pytest.mark.parametrize("target", ["block()", "{'k': [block(), watch(nn.Linear(9, 9))]}"])
@@ -173,3 +247,27 @@ def test_a_scope_keeps_what_it_is_told_to_and_older_outputs(book):
 def test_a_scope_that_goes_wrong_keeps_everything(book, cell, error):
     book.run(cell, raises=error)
     assert "score" in book
+
+
+def test_a_scope_in_a_function_deletes_its_locals(book):
+    book.shell.push({"alive": book.alive})
+    book.run("""
+        def folds():
+            best = None
+            for _ in range(3):
+                with reclaim.scope(keep="score"):
+                    model = [block()]
+                    best = score = alive()
+                assert (alive(), best, score) == (0, 1, 1)
+        folds()
+    """)
+
+
+def test_a_scope_keeps_the_imports_that_its_results_need(book):
+    book.run("""
+        with reclaim.scope(keep="net"):
+            import torch.nn.functional as F
+            from torch.nn import Identity
+            net = lambda: F.relu(Identity()(torch.ones(1)))
+    """)
+    assert book["net()"] == 1

@@ -33,6 +33,10 @@ def tombstone_class(released: str) -> type:
             with torch._C.DisableTorchFunction():
                 return func(*args, **(kwargs or {}))
 
+        @classmethod
+        def __torch_dispatch__(cls, *_: object, **__: object) -> NoReturn:
+            refuse()
+
         def __repr__(self) -> str:
             return f"<tensor freed by releasing {released}>"
 

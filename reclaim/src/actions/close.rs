@@ -53,7 +53,7 @@ pub fn close_context(py: Python<'_>, device: GpuIndex) -> PyResult<Report> {
         // However small, an old output would be left pointing at freed memory.
         let plan = Plan::new(&survey, &[], is_there, 1);
         run.record(&survey, &plan, "garbage")?;
-        run.execute(plan, survey, Vec::new())?;
+        run.execute(plan, survey)?;
         // The driver's pool outlives the context, and cannot be trimmed without one.
         run.trim()?;
 

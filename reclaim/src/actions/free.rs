@@ -11,7 +11,7 @@ use pyo3::types::PyTuple;
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use super::run::Run;
 use crate::error::guarded;
-use crate::frameworks;
+
 use crate::notebook::{Notebook, Target};
 use crate::report::Report;
 use crate::survey::Holder;
@@ -64,7 +64,6 @@ pub fn track(targets: &Bound<'_, PyTuple>) -> PyResult<()> {
 /// Deletes the `leaving` variables and drops large hidden references. With `only_theirs`, a hidden
 /// reference goes only for holding what those variables held.
 pub fn sweep(run: &mut Run<'_>, leaving: &dyn Fn(&str) -> bool, only_theirs: bool) -> PyResult<()> {
-    let py = run.notebook.names.py();
     for _ in 0..MOST_WALKS {
         let survey = run.survey(&[])?;
         let variables = survey.variables(leaving).collect_vec();
@@ -80,18 +79,7 @@ pub fn sweep(run: &mut Run<'_>, leaving: &dyn Fn(&str) -> bool, only_theirs: boo
             WORTH_DROPPING_BYTES,
         );
         run.record(&survey, &plan, "garbage")?;
-
-        let cuts = frameworks::ask(py, &mut run.notes, "untie its garbage", |framework| {
-            framework.knots(&survey)
-        })?;
-        let may_hide =
-            frameworks::ask(py, &mut run.notes, "look for native holders", |framework| {
-                framework.may_hide_holders(&survey)
-            })?;
-        let is_settled =
-            run.report.dry_run || !plan.drops_a_reference(&survey) || !may_hide.contains(&true);
-        run.execute(plan, survey, cuts.into_iter().flatten().collect())?;
-        if is_settled {
+        if !run.execute(plan, survey)? {
             break;
         }
     }

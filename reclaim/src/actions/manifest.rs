@@ -34,8 +34,8 @@ pub struct Manifest<'py> {
     pub host_bytes: u64,
     skipped: Vec<(String, Buffer)>,
     affected: Vec<String>,
-    /// Whether a wider look might get more past the gate.
-    gate_refused: bool,
+
+    needs_a_wider_look: bool,
 }
 
 impl<'py> Manifest<'py> {
@@ -51,7 +51,7 @@ impl<'py> Manifest<'py> {
         if !targets.is_empty() && !torch::has_ever_captured(py) {
             let survey = run.survey_variables(targets)?;
             manifest = Some(Self::of(&survey, torch, targets, order)?)
-                .filter(|manifest| !manifest.gate_refused);
+                .filter(|manifest| !manifest.needs_a_wider_look);
         }
         let mut manifest = match manifest {
             Some(manifest) => manifest,
@@ -81,7 +81,7 @@ impl<'py> Manifest<'py> {
         } else {
             let nodes =
                 targets.iter().filter_map(|target| heap.node_of(&target.object)).collect_vec();
-            let contents = models::contents(survey, &nodes, &named, order.spares_other_models);
+            let contents = torch::contents(survey, &nodes, &named, order.spares_other_models);
             for (storage, model) in
                 contents.shared.into_iter().filter(|shared| is_wanted(&shared.0))
             {
@@ -111,18 +111,28 @@ impl<'py> Manifest<'py> {
         for node in chosen {
             let Some(buffer) = heap.buffer(node) else { continue };
             let outcome = match (heap.kind(node), &gate) {
+                // Such as a table's column names, which are not worth a file or a line.
+                (kind, _)
+                    if buffer.bytes < SMALLEST_BYTES
+                        && buffer.place == Place::Host
+                        && buffer.away.is_none()
+                        && (buffer.borrowed || kind != Some(STORAGE)) =>
+                {
+                    continue;
+                }
                 (Some(STORAGE), Some(gate)) => match gate.check(node)? {
                     Ok(aliases) => {
+                        // The array that it borrows from may be anywhere.
+                        this.needs_a_wider_look |= buffer.borrowed && buffer.away.is_none();
                         this.cargo.push(Cargo::new(aliases, buffer)?);
                         Ok(())
                     }
                     Err(reason) => {
-                        this.gate_refused = true;
+                        this.needs_a_wider_look = true;
                         Err(reason)
                     }
                 },
-                // Such as a table's column names, which are not worth a file or a line.
-                _ if buffer.place == Place::Host && buffer.bytes < SMALLEST_BYTES => continue,
+
                 (Some(ARRAY), _) => match threads.obstacle(node) {
                     Some(reason) => Err(reason),
                     None => Array::check(heap.object(node), buffer)?

@@ -3,6 +3,7 @@
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
 
 use crate::frameworks::Notes;
 use crate::heap::{HolderId, Node};
@@ -90,10 +91,8 @@ impl Plan {
     /// A line for each reference that goes. Memory that several kept counts under the first, and
     /// under `otherwise` if none of them did.
     pub fn items(&self, survey: &Survey<'_>, otherwise: &str) -> Vec<Item> {
-        let first_dropped =
-            |node| survey.ownership.holders(node).iter().copied().find(|&id| self.drops(id));
         let mut amounts = (survey.heap.buffers().filter(|&(node, _)| self.dooms(node)))
-            .map(|(node, buffer)| (first_dropped(node), (buffer.place, buffer.bytes)))
+            .map(|(node, buffer)| (self.first_dropped(survey, node), (buffer.place, buffer.bytes)))
             .into_grouping_map()
             .collect::<Amounts>();
 
@@ -118,6 +117,29 @@ impl Plan {
             }
         }
         items
+    }
+
+    /// By address, the name that `items` counts each buffer under.
+    pub fn credits(&self, survey: &Survey<'_>) -> FxHashMap<usize, String> {
+        let doomed =
+            survey.heap.buffers().filter(|&(node, buffer)| self.dooms(node) && buffer.address != 0);
+        doomed
+            .filter_map(|(node, buffer)| {
+                Some((
+                    buffer.address,
+                    survey.holder(self.first_dropped(survey, node)?).name.clone(),
+                ))
+            })
+            .collect()
+    }
+
+    fn first_dropped(&self, survey: &Survey<'_>, buffer: Node) -> Option<HolderId> {
+        survey.ownership.holders(buffer).iter().copied().find(|&id| self.drops(id))
+    }
+
+    /// Whether every holder of `node` goes.
+    pub fn lets_go_of(&self, survey: &Survey<'_>, node: Node) -> bool {
+        survey.ownership.holders(node).iter().all(|&id| self.drops(id))
     }
 
     /// Who will hold what afterwards, and the command to run next.

@@ -5,12 +5,14 @@ use itertools::Itertools;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
+use rustc_hash::FxHashSet;
 
+use super::free::sweep;
 use super::plan::Plan;
 use super::run::Run;
 use crate::error::{guarded, survivable};
 use crate::frameworks::torch::gate::{Aliases, Change, Gate};
-use crate::frameworks::torch::{STORAGE, Torch, models, rebind};
+use crate::frameworks::torch::{OPTIMIZER, STORAGE, Torch, models, property, rebind};
 
 use crate::heap::{HolderId, Node};
 use crate::notebook::{Notebook, Role, Target};
@@ -37,7 +39,11 @@ pub fn release(targets: &Bound<'_, PyTuple>, dry_run: bool) -> PyResult<Report> 
             let survey = run.survey(&targets)?;
             let plan = Release::new(&survey, &targets).carry_out(&mut run)?;
             drop(targets);
-            run.execute(plan, survey, Vec::new())?;
+            if run.execute(plan, survey)? {
+                let next = run.report.next.clone();
+                sweep(&mut run, &|_| false, true)?;
+                run.report.next = next;
+            }
         }
         run.finish()
     })
@@ -64,11 +70,7 @@ impl<'a, 'py> Release<'a, 'py> {
 
     fn carry_out(&self, run: &mut Run<'py>) -> PyResult<Plan> {
         let (survey, py) = (self.survey, self.survey.heap.py());
-        for target in self
-            .targets
-            .iter()
-            .filter(|target| survey.reach_of(std::slice::from_ref(target)).is_clear())
-        {
+        for target in self.targets.iter().filter(|target| !survey.holds_memory(target)) {
             run.notes.add(format!("{} holds no tensors or arrays", target.label()));
         }
         let mut plan =
@@ -92,8 +94,9 @@ impl<'a, 'py> Release<'a, 'py> {
                     ));
                 }
             }
-            let owners = models::optimizers(&survey.heap);
-            owners.iter().try_for_each(|optimizer| rebind::forget_state(optimizer, &tombstone))?;
+            for optimizer in survey.heap.all(OPTIMIZER) {
+                rebind::forget_state(survey.heap.object(optimizer), &tombstone)?;
+            }
         }
         Ok(plan)
     }
@@ -108,7 +111,7 @@ impl<'a, 'py> Release<'a, 'py> {
         let (survey, heap) = (self.survey, &self.survey.heap);
         let nodes =
             self.targets.iter().filter_map(|target| heap.node_of(&target.object)).collect_vec();
-        let property = models::property(survey, torch, &nodes, &self.variables);
+        let property = property(survey, torch, &nodes, &self.variables)?;
         for (storage, model) in property.shared.into_iter().unique_by(|shared| shared.0) {
             report.skip(
                 format!("{} shares it", models::owner(survey, model, &self.variables)),
@@ -125,7 +128,7 @@ impl<'a, 'py> Release<'a, 'py> {
         let wanted = property.storages.iter().copied().chain(unreachable).unique().collect_vec();
 
         let gate = Gate::new(survey, torch, self.targets, Change::Release);
-        let (mut taken, mut affected) = (Vec::new(), Vec::new());
+        let (mut taken, mut affected, mut refused) = (Vec::new(), Vec::new(), FxHashSet::default());
         for storage in wanted {
             match gate.check(storage)? {
                 Ok(aliases) => {
@@ -135,7 +138,11 @@ impl<'a, 'py> Release<'a, 'py> {
                 }
                 Err(reason) => {
                     plan.spare(storage);
-                    report.skip(reason, heap.enclosing_buffer(storage));
+                    report.skip(
+                        reason,
+                        heap.enclosing_buffer(storage)
+                            .filter(|buffer| refused.insert(buffer.address)),
+                    );
                 }
             }
         }

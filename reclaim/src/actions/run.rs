@@ -5,6 +5,7 @@ use std::time::Instant;
 
 use bytesize::ByteSize;
 use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
 
 use super::collect::Collection;
 use super::compact::compaction_gain;
@@ -14,7 +15,7 @@ use crate::error::survivable;
 use crate::frameworks::torch::segments;
 use crate::frameworks::{self, Caution, Notes};
 use crate::gpu::driver::{self, Context};
-use crate::notebook::{Notebook, Slot, Target};
+use crate::notebook::{Notebook, Target};
 use crate::place::{Amounts, MIB, Place};
 use crate::report::{Change, Item, Report};
 use crate::survey::Survey;
@@ -27,6 +28,8 @@ pub struct Run<'py> {
     before: Reading,
     caution: Caution,
     forecast: Amounts,
+    /// By address, the line of the report that counts each buffer, until a later walk checks it.
+    credited: FxHashMap<usize, String>,
 }
 
 impl<'py> Run<'py> {
@@ -47,6 +50,7 @@ impl<'py> Run<'py> {
             before,
             caution: Caution { unsurveyed: true, ..Caution::default() },
             forecast: Amounts::default(),
+            credited: FxHashMap::default(),
         })
     }
 
@@ -72,6 +76,7 @@ impl<'py> Run<'py> {
 
     /// Writes the plan into the report. `otherwise` names memory that no dropped reference held.
     pub fn record(&mut self, survey: &Survey<'py>, plan: &Plan, otherwise: &str) -> PyResult<()> {
+        self.take_back_what_survived(survey);
         for item in plan.items(survey, otherwise) {
             match self.report.dropped.iter_mut().rev().take(SAME_NAME_WINDOW).find(|known| {
                 known.name == item.name && (known.device == item.device || item.bytes == 0)
@@ -92,27 +97,48 @@ impl<'py> Run<'py> {
         Ok(())
     }
 
-    /// Drops the plan's references, makes the `cuts`, and collects.
-    pub fn execute(
-        &mut self,
-        plan: Plan,
-        survey: Survey<'py>,
-        cuts: Vec<Slot<'py>>,
-    ) -> PyResult<()> {
+    fn take_back_what_survived(&mut self, survey: &Survey<'py>) {
+        let credited = std::mem::take(&mut self.credited);
+        for (_, buffer) in survey.heap.buffers() {
+            let Some(name) = credited.get(&buffer.address) else { continue };
+            if let Some(item) = self
+                .report
+                .dropped
+                .iter_mut()
+                .find(|item| item.name == *name && item.device == buffer.place)
+            {
+                item.bytes = item.bytes.saturating_sub(buffer.bytes);
+            }
+        }
+    }
+
+    /// Drops the plan's references and collects. Returns whether that may have uncovered more.
+    pub fn execute(&mut self, plan: Plan, survey: Survey<'py>) -> PyResult<bool> {
         if self.report.dry_run {
-            return Ok(());
+            return Ok(false);
         }
         let py = self.notebook.names.py();
+        let cuts = frameworks::ask(py, &mut self.notes, "untie its garbage", |framework| {
+            framework.knots(&survey)
+        })?;
+        let may_hide =
+            frameworks::ask(py, &mut self.notes, "look for native holders", |framework| {
+                framework.may_hide_holders(&survey, &|node| plan.lets_go_of(&survey, node))
+            })?;
+        let look_again = plan.drops_a_reference(&survey) && may_hide.contains(&true);
+        if look_again {
+            self.credited = plan.credits(&survey);
+        }
         let collection = match plan.empties_a_cache(&survey) {
             true => Collection::full(py)?,
             false => Collection::narrowed(py, &plan.suspects(&survey))?,
         };
-        for slot in plan.into_slots(survey).into_iter().chain(cuts) {
+        for slot in plan.into_slots(survey).into_iter().chain(cuts.into_iter().flatten()) {
             if let Err(error) = survivable(py, slot.clear())? {
                 self.notes.add(format!("a reference could not be dropped: {error}"));
             }
         }
-        collection.run()
+        collection.run().map(|()| look_again)
     }
 
     pub fn trim(&mut self) -> PyResult<()> {

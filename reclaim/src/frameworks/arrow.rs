@@ -1,8 +1,5 @@
 //! Arrow, which also holds the strings of pandas and the rows of Hugging Face datasets.
 
-use std::cell::LazyCell;
-use std::ops::Range;
-
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
@@ -11,6 +8,7 @@ use super::{BoxedInspector, Caution, Framework, Notes, Registration, Usage, load
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::place::Place;
+use crate::transfer::Residence;
 
 const BUFFER: Kind = "pyarrow buffer";
 const ARRAY: Kind = "pyarrow array";
@@ -41,7 +39,7 @@ impl Framework for Arrow {
             column: class("ChunkedArray")?,
             table: class("_Tabular")?,
             python_type: class("ExtensionType")?,
-            mapped_files: LazyCell::new(mapped_files),
+            residence: Residence::now(),
         })))
     }
 
@@ -64,19 +62,6 @@ fn pool(py: Python<'_>) -> PyResult<Bound<'_, PyAny>> {
     loaded(py, "pyarrow.lib")?.call_method0("default_memory_pool")
 }
 
-/// Where files on disk are mapped, in order. An Arrow buffer does not say that it is one.
-fn mapped_files() -> Vec<Range<usize>> {
-    let maps = std::fs::read_to_string("/proc/self/maps").unwrap_or_default();
-    let range = |line: &str| {
-        let path = &line[line.find('/')?..];
-        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-        let address = |hex| usize::from_str_radix(hex, 16).ok();
-        let is_in_ram = path.starts_with("/dev/") || path.starts_with("/memfd:");
-        (!is_in_ram).then_some(address(start)?..address(end)?)
-    };
-    maps.lines().filter_map(range).collect()
-}
-
 struct Parts<'py> {
     buffer: Bound<'py, PyType>,
     array: Bound<'py, PyType>,
@@ -84,7 +69,7 @@ struct Parts<'py> {
     column: Bound<'py, PyType>,
     table: Bound<'py, PyType>,
     python_type: Bound<'py, PyType>,
-    mapped_files: LazyCell<Vec<Range<usize>>>,
+    residence: Residence,
 }
 
 impl<'py> Inspector<'py> for Parts<'py> {
@@ -134,12 +119,12 @@ impl<'py> Parts<'py> {
             return Ok(());
         }
         let address: usize = buffer.getattr(intern!(py, "address"))?.extract()?;
-        let at = self.mapped_files.partition_point(|file| file.end <= address);
-        let is_mapped = self.mapped_files.get(at).is_some_and(|file| file.contains(&address));
-        let place = if is_mapped { Place::Disk } else { Place::Host };
         let bytes = buffer.getattr(intern!(py, "size"))?.extract()?;
         // It may wrap a NumPy array, and does not say.
-        found.buffer(Buffer { borrowed: true, ..Buffer::new(place, address, bytes) });
+        found.buffer(Buffer {
+            borrowed: true,
+            ..Buffer::new(self.residence.of(address, bytes), address, bytes)
+        });
         Ok(())
     }
 }

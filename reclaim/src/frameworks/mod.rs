@@ -69,6 +69,12 @@ pub trait Framework: Sync {
         Ok(Vec::new())
     }
 
+    /// Objects with references that no edge shows, but that come from the framework's own objects,
+    /// and so are no sign of a holder outside the graph.
+    fn held_by_itself(&self, _heap: &Heap<'_>) -> PyResult<Vec<Node>> {
+        Ok(Vec::new())
+    }
+
     /// Marks as hidden those holders that are really this framework's caches.
     fn adopt_caches(&self, _survey: &mut Survey<'_>) -> PyResult<()> {
         Ok(())
@@ -80,7 +86,11 @@ pub trait Framework: Sync {
     }
 
     /// Whether dropping references may uncover a native holder that a second walk would find.
-    fn may_hide_holders(&self, _survey: &Survey<'_>) -> PyResult<bool> {
+    fn may_hide_holders(
+        &self,
+        _survey: &Survey<'_>,
+        _is_let_go: &dyn Fn(Node) -> bool,
+    ) -> PyResult<bool> {
         Ok(false)
     }
 

@@ -8,7 +8,7 @@ use super::{BoxedInspector, Framework, Registration};
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::place::Place;
-use crate::transfer::{arrays, away::PARKED};
+use crate::transfer::{Residence, arrays, away::PARKED};
 
 pub const ARRAY: Kind = "numpy array";
 static BASE: Link = Link { label: "", native: false };
@@ -33,14 +33,14 @@ impl Framework for NumPy {
             flat: Getter::new(&array, "flat")?,
             interface: Getter::new(&array, "__array_interface__")?,
             array: array.cast_into()?,
-            mapping: py.import("mmap")?.getattr("mmap")?.cast_into()?,
+            residence: Residence::now(),
         })))
     }
 }
 
 struct Arrays<'py> {
     array: Bound<'py, PyType>,
-    mapping: Bound<'py, PyType>,
+    residence: Residence,
     base: Getter<'py>,
     nbytes: Getter<'py>,
     dtype: Getter<'py>,
@@ -65,16 +65,18 @@ impl<'py> Inspector<'py> for Arrays<'py> {
             return Ok(());
         }
         let (bytes, borrowed) = (self.nbytes.get(array)?.extract()?, !base.is_none());
-        let place = if raw::is_a(&base, &self.mapping) { Place::Disk } else { Place::Host };
         let (address, bytes) = if borrowed || bytes >= LOCATED_FROM_BYTES {
             self.extent(array, bytes)?
         } else {
             (0, bytes)
         };
-        found.buffer(match !borrowed && arrays::is_parked(address) {
-            true => Buffer { away: Some(PARKED), ..Buffer::new(Place::Disk, address, bytes) },
-            false => Buffer { borrowed, ..Buffer::new(place, address, bytes) },
-        });
+        let away = (!borrowed && arrays::is_parked(address)).then_some(PARKED);
+        let place = if borrowed || away.is_some() {
+            self.residence.of(address, bytes)
+        } else {
+            Place::Host
+        };
+        found.buffer(Buffer { borrowed, away, ..Buffer::new(place, address, bytes) });
 
         let dtype = self.dtype.get(array)?;
         if !borrowed && dtype.getattr(intern!(array.py(), "hasobject"))?.is_truthy()? {

@@ -36,6 +36,7 @@ pub struct Heap<'py> {
     kinds: Vec<(Node, Kind)>,
     links: Vec<(Node, Node, &'static Link)>,
     stack_references: Vec<Node>,
+    natively_held: Vec<Node>,
 }
 
 impl<'py> Heap<'py> {
@@ -140,18 +141,17 @@ impl<'py> Heap<'py> {
 
     /// How many edges into `node` stand for a reference that native code counts.
     pub fn native_references(&self, node: Node) -> usize {
-        let from = |run: &[Node]| {
-            self.links(run[0]).filter(|(to, link)| *to == node && link.native).count()
-        };
-        self.parents(node).chunk_by(Node::eq).map(from).sum()
+        occurrences(&self.natively_held, node)
     }
 
     /// The object's reference count, less the walk's own, the stacks' and one for each edge into it.
     pub fn unseen_references(&self, node: Node) -> isize {
-        let stacks = &self.stack_references;
-        let on_stacks =
-            stacks.partition_point(|&n| n <= node) - stacks.partition_point(|&n| n < node);
+        let on_stacks = occurrences(&self.stack_references, node);
         raw::reference_count(self.object(node))
             - (1 + on_stacks + self.parents(node).len()) as isize
     }
+}
+
+fn occurrences(sorted: &[Node], node: Node) -> usize {
+    sorted.partition_point(|&n| n <= node) - sorted.partition_point(|&n| n < node)
 }

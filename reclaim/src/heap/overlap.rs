@@ -5,7 +5,13 @@ use std::cmp::Reverse;
 use super::{Buffer, Node};
 
 /// Removes each buffer that lies inside another, and returns those as `(inner, outer)` pairs.
-pub fn merge(buffers: &mut Vec<(Node, Buffer)>) -> Vec<(Node, Node)> {
+///
+/// A borrowed buffer that no root reaches, and that has others inside it, is removed in their
+/// favour. It is a mapped checkpoint, say, which only its slices keep.
+pub fn merge(
+    buffers: &mut Vec<(Node, Buffer)>,
+    is_rooted: impl Fn(Node) -> bool,
+) -> Vec<(Node, Node)> {
     let end = |buffer: &Buffer| buffer.address as u64 + buffer.bytes;
     let mut located: Vec<_> =
         buffers.iter_mut().filter(|(_, buffer)| buffer.address != 0).collect();
@@ -13,6 +19,15 @@ pub fn merge(buffers: &mut Vec<(Node, Buffer)>) -> Vec<(Node, Node)> {
     located.sort_unstable_by_key(|(_, buffer)| {
         (buffer.address, Reverse(buffer.bytes), buffer.borrowed)
     });
+
+    for next in 1..located.len() {
+        let encloses = end(&located[next].1) <= end(&located[next - 1].1);
+        let (node, buffer) = &mut *located[next - 1];
+        if encloses && buffer.borrowed && !is_rooted(*node) {
+            buffer.bytes = 0;
+        }
+    }
+    located.retain(|(_, buffer)| buffer.bytes > 0);
 
     let mut enclosed = Vec::new();
     let mut covering: Option<(Node, u64)> = None;

@@ -3,7 +3,7 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use pyo3::types::{PyDict, PyString, PyTuple, PyType};
+use pyo3::types::{PyDict, PyFunction, PyString, PyTuple, PyType};
 
 use super::raw;
 
@@ -47,6 +47,18 @@ pub fn text(object: &Bound<'_, PyAny>) -> Option<String> {
 
 pub fn type_text(ty: &Bound<'_, PyAny>, name: &str) -> String {
     type_attribute(ty, name).as_ref().and_then(text).unwrap_or_default()
+}
+
+/// The module that a class or a Python function was defined in.
+pub fn defining_module(object: &Bound<'_, PyAny>) -> Option<String> {
+    definition_text(object, "__module__")
+}
+
+pub fn definition_text(object: &Bound<'_, PyAny>, name: &str) -> Option<String> {
+    match object.is_instance_of::<PyType>() {
+        true => Some(type_text(object, name)),
+        false => text(&object.cast::<PyFunction>().ok()?.getattr(name).ok()?),
+    }
 }
 
 pub fn class_name(object: &Bound<'_, PyAny>) -> String {

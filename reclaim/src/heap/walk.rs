@@ -3,6 +3,7 @@
 use std::mem;
 
 use bytesize::ByteSize;
+use itertools::Itertools;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
@@ -35,6 +36,8 @@ pub struct Walk<'py> {
     stack_references: Vec<Node>,
     /// How many of `links` and `buffers` have their edge in `forward`.
     placed: (usize, usize),
+    /// Nodes from this one on were found only in the collector's list.
+    first_unrooted: Node,
     progress: Progress,
 }
 
@@ -73,6 +76,7 @@ impl<'py> Walk<'py> {
             links: Vec::new(),
             stack_references: Vec::new(),
             placed: (0, 0),
+            first_unrooted: Node::MAX,
         }
     }
 
@@ -94,6 +98,7 @@ impl<'py> Walk<'py> {
     /// objects that only native code holds.
     pub fn add_the_rest(&mut self) -> PyResult<()> {
         self.drain()?;
+        self.first_unrooted = self.objects.len() as Node;
         let everything = self.objects.py().import("gc")?.call_method0("get_objects")?;
         self.objects.intern_rest(&everything.cast_into::<PyList>()?);
         Ok(())
@@ -103,13 +108,20 @@ impl<'py> Walk<'py> {
         self.drain()?;
         self.objects.shrink();
 
-        for (inner, outer) in overlap::merge(&mut self.buffers) {
+        for (inner, outer) in overlap::merge(&mut self.buffers, |node| node < self.first_unrooted) {
             self.forward.replace_last_edge(inner, outer);
         }
         let backward = self.forward.reversed();
         self.stack_references.sort_unstable();
         Ok(Heap {
             reaches_buffer: backward.reachable(self.buffers.iter().map(|entry| entry.0), |_| true),
+            natively_held: self
+                .links
+                .iter()
+                .filter(|link| link.2.native)
+                .map(|link| link.1)
+                .sorted_unstable()
+                .collect(),
             has_kind: self.kinds.iter().map(|entry| entry.0 as usize).collect(),
             objects: self.objects,
             boundaries: self.boundaries,

@@ -1,5 +1,6 @@
 //! The user's variables, the shell around them, and every other place that a path can start.
 
+mod caller;
 mod library;
 mod outputs;
 mod roots;
@@ -12,6 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::heap::reflect::{imported, in_package, own_attribute, text};
+pub use caller::Caller;
 pub use library::is_installed;
 pub use roots::{Entry, Role, Root, Roots};
 pub use shell_state::{CELL_RESULT, LAST_TRACEBACK};

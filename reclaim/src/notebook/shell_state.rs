@@ -25,7 +25,7 @@ const HOSTED_PACKAGE: &str = "google.colab";
 enum Class {
     /// The shell, or one of its parts.
     Machinery,
-    /// Its whole state describes the error it was opened on.
+
     Debugger,
     CellResult,
     Other,
@@ -208,7 +208,13 @@ impl<'py> Search<'py> {
                     .pending
                     .push((value, Context { attributes: holds_attributes, ..context }));
             }
-            Class::Other if context.in_debugger && !value.is_callable() => &mut self.error,
+            // A debugger also keeps the locals of the frame that it stopped in.
+            Class::Other
+                if context.in_debugger
+                    && (["dict", "FrameLocalsProxy"].contains(&class_name(&value).as_str())) =>
+            {
+                &mut self.error
+            }
             Class::Other if !context.attributes && value.is_instance_of::<PyModule>() => {
                 &mut self.scripts
             }

@@ -1,10 +1,11 @@
 //! What the user means by a target: a variable's name, several names, or an object.
 
 use itertools::Itertools;
-use pyo3::exceptions::{PyNameError, PyValueError};
+use pyo3::exceptions::{PyNameError, PyTypeError, PyValueError};
 use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 
-use super::Notebook;
+use super::{Caller, Notebook};
 use crate::heap::reflect::{class_name, text};
 
 const SIMILAR_ENOUGH: f64 = 0.8;
@@ -23,16 +24,20 @@ impl<'py> Target<'py> {
         notebook: &Notebook<'py>,
         arguments: impl IntoIterator<Item = Bound<'py, PyAny>>,
     ) -> PyResult<Vec<Self>> {
-        let variables = notebook.variables();
+        let (variables, caller) = (notebook.variables(), Caller::current(notebook));
         let mut targets = Vec::new();
         for argument in arguments {
-            let Some(typed) = text(&argument) else {
-                let names = variables
-                    .iter()
-                    .filter(|(_, value)| value.is(&argument))
-                    .map(|(name, _)| name.clone())
-                    .collect();
-                targets.push(Self { object: argument, names, passed_itself: true });
+            let Some(typed) = typed_names(&argument) else {
+                if argument.is_none()
+                    || argument.is_instance_of::<PyInt>()
+                    || argument.is_instance_of::<PyFloat>()
+                {
+                    return Err(PyTypeError::new_err(format!(
+                        "a target is a variable's name or an object that holds memory, not {argument}. \
+                         If you have already set that variable to None, run free_all()"
+                    )));
+                }
+                targets.push(Self::itself(argument, &variables));
                 continue;
             };
             if split_names(&typed).next().is_none() {
@@ -41,23 +46,44 @@ impl<'py> Target<'py> {
                 ));
             }
             for name in split_names(&typed) {
-                let (_, object) = variables
-                    .iter()
-                    .find(|(known, _)| known == name)
-                    .ok_or_else(|| unknown(name, &variables))?;
-                targets.push(Self {
-                    object: object.clone(),
-                    names: vec![name.to_owned()],
-                    passed_itself: false,
+                let global =
+                    variables.iter().find(|(known, _)| known == name).map(|(_, object)| object);
+                let own =
+                    caller.as_ref().map(|caller| caller.own_variable(name)).transpose()?.flatten();
+                targets.push(match own.filter(|own| global.is_none_or(|global| !own.is(global))) {
+                    Some(own) => Self { object: own, names: Vec::new(), passed_itself: true },
+                    None => {
+                        let object = global.ok_or_else(|| unknown(name, &variables))?.clone();
+                        Self { object, names: vec![name.to_owned()], passed_itself: false }
+                    }
                 });
             }
         }
         Ok(targets)
     }
 
+    fn itself(object: Bound<'py, PyAny>, variables: &[(String, Bound<'py, PyAny>)]) -> Self {
+        let names = variables
+            .iter()
+            .filter(|(_, value)| value.is(&object))
+            .map(|(name, _)| name.clone())
+            .collect();
+        Self { object, names, passed_itself: true }
+    }
+
     pub fn label(&self) -> String {
         self.names.first().cloned().unwrap_or_else(|| format!("<{}>", class_name(&self.object)))
     }
+}
+
+/// A string, or a list or tuple of nothing but strings.
+fn typed_names(argument: &Bound<'_, PyAny>) -> Option<String> {
+    if !argument.is_exact_instance_of::<PyList>() && !argument.is_exact_instance_of::<PyTuple>() {
+        return text(argument);
+    }
+    let names: Vec<String> =
+        argument.try_iter().ok()?.map(|name| text(&name.ok()?)).collect::<Option<_>>()?;
+    (!names.is_empty()).then(|| names.join(" "))
 }
 
 /// The names in `model, opt`, `"model" 'opt'` and the like.
@@ -77,7 +103,7 @@ fn unknown(name: &str, variables: &[(String, Bound<'_, PyAny>)]) -> PyErr {
         "For part of a variable, call the Python function with the object itself, without quotes"
             .into()
     } else if close.is_empty() {
-        "For a function's local variable, pass the object itself".into()
+        "holders() lists the variables that hold memory".into()
     } else {
         format!("Did you mean {close}?")
     };

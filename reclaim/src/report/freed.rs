@@ -70,7 +70,7 @@ impl Item {
 impl Report {
     /// Counts a buffer under the reason that it was left alone.
     pub fn skip(&mut self, reason: String, buffer: Option<&Buffer>) {
-        let (place, bytes) = buffer.map_or((Place::Host, 0), |buffer| (buffer.place, buffer.bytes));
+        let Some(&Buffer { place, bytes, .. }) = buffer else { return };
         match self.skipped.iter_mut().find(|item| item.name == reason && item.device == place) {
             Some(item) => item.bytes += bytes,
             None => self.skipped.push(Item::new(reason, place, bytes)),

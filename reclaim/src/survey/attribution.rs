@@ -1,13 +1,12 @@
 //! Decides whom to blame for what the plain roots do not settle.
 
 use fixedbitset::FixedBitSet;
-use pyo3::prelude::*;
-use pyo3::types::{PyFunction, PyType};
-use rustc_hash::FxHashMap;
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Holder;
 use crate::frameworks::python::MEMOISED;
-use crate::heap::reflect::{class_name, own_attribute, text, type_text};
+use crate::heap::reflect::{class_name, defining_module, definition_text, own_attribute, text};
 use crate::heap::{Heap, HolderId, Node, Ownership};
 use crate::notebook::{CELL_RESULT, Role, Slot, is_installed};
 
@@ -15,6 +14,7 @@ pub fn attribute<'py>(
     heap: &Heap<'py>,
     holders: &mut Vec<Holder<'py>>,
     mut caches: Vec<Holder<'py>>,
+    explained: &FxHashSet<Node>,
     is_after_cell: bool,
 ) -> Ownership {
     holders.retain(|holder| {
@@ -44,10 +44,9 @@ pub fn attribute<'py>(
         ownership.holders(node).is_empty() && !heap.is_boundary(node)
     };
     let mut native = Holder::new(Role::Native, "native code");
-    for node in heap
-        .nodes_that_matter()
-        .filter(|&node| unowned(&ownership, node) && heap.unseen_references(node) > 0)
-    {
+    for node in heap.nodes_that_matter().filter(|&node| {
+        unowned(&ownership, node) && heap.unseen_references(node) > 0 && !explained.contains(&node)
+    }) {
         native.add(node, None);
     }
     ownership.claim_rest(heap, native.nodes(), holders.len() as HolderId);
@@ -79,12 +78,11 @@ fn definitions(heap: &Heap<'_>, module: &mut Holder<'_>) -> Vec<Node> {
     let mut found = Vec::new();
     for node in members {
         let object = heap.object(node);
-        let attribute = |name: &str| match object.is_instance_of::<PyType>() {
-            true => Some(type_text(object, name)),
-            false => text(&object.cast::<PyFunction>().ok()?.getattr(name).ok()?),
-        };
-        if attribute("__module__").as_ref() == Some(&module.name) {
-            module.add(node, attribute("__name__").map(|name| format!("{}.{name}", module.name)));
+        if defining_module(object).as_ref() == Some(&module.name) {
+            module.add(
+                node,
+                definition_text(object, "__name__").map(|name| format!("{}.{name}", module.name)),
+            );
             found.push(node);
         }
     }

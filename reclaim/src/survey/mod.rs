@@ -103,8 +103,17 @@ impl<'py> Survey<'py> {
         let caches =
             frameworks::ask(py, notes, "list its caches", |framework| framework.caches(&heap))?;
         let caches = caches.into_iter().flatten().collect();
-        let ownership =
-            attribution::attribute(&heap, &mut holders, caches, extent == Extent::AfterCell);
+        let explained = frameworks::ask(py, notes, "explain its references", |framework| {
+            framework.held_by_itself(&heap)
+        })?;
+        let explained = explained.into_iter().flatten().collect();
+        let ownership = attribution::attribute(
+            &heap,
+            &mut holders,
+            caches,
+            &explained,
+            extent == Extent::AfterCell,
+        );
         let mut survey = Self { notebook: notebook.clone(), heap, holders, ownership, libraries };
         frameworks::ask(py, notes, "name its caches", |framework| {
             framework.adopt_caches(&mut survey)
@@ -122,11 +131,6 @@ impl<'py> Survey<'py> {
 
     pub fn holders_of(&self, node: Node) -> impl Iterator<Item = &Holder<'py>> {
         self.ownership.holders(node).iter().map(|&id| self.holder(id))
-    }
-
-    /// Whether something holds `node` that neither `free_all()` nor the collector would drop.
-    pub fn is_wanted(&self, node: Node) -> bool {
-        self.holders_of(node).any(|holder| !matches!(holder.role, Role::Hidden | Role::Garbage))
     }
 
     pub fn variables<'a>(
@@ -152,9 +156,21 @@ impl<'py> Survey<'py> {
         Tree::grow(&self.heap, &self.ownership, self.holder(id).nodes(), counts)
     }
 
+    pub fn holds_memory(&self, target: &Target<'py>) -> bool {
+        self.heap
+            .node_of(&target.object)
+            .is_some_and(|node| self.heap.matters(node) && !self.heap.is_boundary(node))
+    }
+
+    /// An object that holds nothing may be shared by chance, as `()` is, so it names no variable.
     pub fn variables_of(&self, targets: &[Target<'py>]) -> Vec<HolderId> {
-        let is_named =
-            |name: &str| targets.iter().flat_map(|target| &target.names).any(|named| named == name);
+        let is_named = |name: &str| {
+            targets
+                .iter()
+                .filter(|target| !target.passed_itself || self.holds_memory(target))
+                .flat_map(|target| &target.names)
+                .any(|named| named == name)
+        };
         self.variables(is_named).collect()
     }
 

@@ -103,7 +103,7 @@ pub fn park(
         // SAFETY: the file has just been written from these pages, and `watcher` ends the overlay
         // before they are freed.
         let overlay = unsafe { Overlay::new(array.pages(), file, offset) }?;
-        parked().insert(
+        let earlier = parked().insert(
             address,
             Parked {
                 overlay,
@@ -111,6 +111,8 @@ pub fn park(
                 _watcher: watcher,
             },
         );
+        // An array that was written to since it was parked has been parked again.
+        earlier.into_iter().for_each(|mut earlier| earlier.overlay.abandon());
     }
     Ok(())
 }

@@ -6,7 +6,9 @@ mod copy;
 pub mod disk;
 mod lane;
 pub mod pages;
+mod residence;
 mod shelves;
 
 pub use copy::{Job, Memory, Pace, Sink, copy};
+pub use residence::Residence;
 pub use shelves::Shelves;

@@ -57,13 +57,18 @@ impl Overlay {
         self.0.clone()
     }
 
+    /// For when another overlay has taken over the pages.
+    pub fn abandon(&mut self) {
+        self.0 = 0..0;
+    }
+
     /// Puts `copy`, which must equal the pages, in their place.
     pub fn replace_with(&mut self, copy: MmapMut) -> io::Result<()> {
         assert_eq!(copy.len(), self.0.len());
         let address = std::mem::ManuallyDrop::new(copy).as_ptr() as usize;
         // SAFETY: the pages are ours to replace, and `slide` takes over the copy's mapping.
         unsafe { slide(address, &self.0) }?;
-        self.0 = 0..0;
+        self.abandon();
         Ok(())
     }
 }

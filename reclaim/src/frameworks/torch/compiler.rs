@@ -1,6 +1,9 @@
 //! `torch.compile`'s caches. Emptying them costs a recompilation, so it is done only when they
 //! keep memory alive that nothing else wants.
 
+use std::collections::BTreeSet;
+use std::sync::{Mutex, PoisonError};
+
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
@@ -8,6 +11,7 @@ use super::inspect::{CUDA_GRAPH, MODULE};
 use crate::heap::reflect::{imported, in_package, text};
 use crate::heap::{HolderId, raw};
 use crate::notebook::{Role, Slot};
+use crate::place::MIB;
 use crate::survey::Survey;
 
 const PACKAGES: [&str; 6] = [
@@ -24,13 +28,31 @@ pub fn has_compiled(py: Python<'_>) -> PyResult<bool> {
     frames.getattr("input_codes")?.getattr("seen")?.is_truthy()
 }
 
+/// What native code held while nothing was compiled is someone else's, and no reason to reset.
+fn may_be_the_native_holder(survey: &Survey<'_>) -> PyResult<bool> {
+    static SOMEONE_ELSES: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+    let compiled = has_compiled(survey.heap.py())?;
+    let is_native = |node| survey.holders_of(node).any(|holder| holder.role == Role::Native);
+    let held = survey.heap.buffers().filter(|&(node, _)| is_native(node)).map(|(_, buffer)| buffer);
+    let mut someone_elses = SOMEONE_ELSES.lock().unwrap_or_else(PoisonError::into_inner);
+    if !compiled {
+        *someone_elses = held.map(|buffer| buffer.address).collect();
+        return Ok(false);
+    }
+    Ok(held
+        .filter(|buffer| !someone_elses.contains(&buffer.address))
+        .map(|buffer| buffer.bytes)
+        .sum::<u64>()
+        >= MIB)
+}
+
 pub fn adopt(survey: &mut Survey<'_>) -> PyResult<()> {
     let py = survey.heap.py();
     let Some(dynamo) = imported(py, "torch._dynamo").filter(|_| !survey.has_busy_thread()) else {
         return Ok(());
     };
     // Compiled code hangs off code objects, where only reference counts reveal it.
-    let compiled = has_compiled(py)?;
+    let compiled = may_be_the_native_holder(survey)?;
     let is_compilers = |id: &HolderId| match survey.holder(*id).role {
         Role::Library => {
             PACKAGES.iter().any(|package| in_package(&survey.holder(*id).name, package))

@@ -115,7 +115,7 @@ impl<'a, 'py> Gate<'a, 'py> {
                     .native
                     .call_method1(intern!(py, "_has_Standard_Deleter"), (handle,))?
                     .is_truthy()?,
-                false => buffer.borrowed || storage.call_method0("is_shared")?.is_truthy()?,
+                false => storage.call_method0("is_shared")?.is_truthy()?,
             };
         Ok(is_foreign.then(|| {
             "it is shared with another library or process, which would not follow the move".into()

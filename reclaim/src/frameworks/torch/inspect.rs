@@ -14,7 +14,7 @@ use super::home::Home;
 use crate::heap::reflect::{Getter, type_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::place::Place;
-use crate::transfer::away;
+use crate::transfer::{Residence, away};
 
 pub const TENSOR: Kind = "torch tensor";
 /// Torch keeps one Python object for each storage, so that object stands for the buffer.
@@ -32,6 +32,7 @@ pub static GRAD: Link = Link { label: ".grad", native: true };
 pub static GRAPH: Link = Link { label: " -> autograd graph", native: true };
 pub static BASE: Link = Link { label: "._base", native: true };
 static COMPONENT: Link = Link { label: " -> sparse component", native: true };
+pub static UNPACK_HOOK: Link = Link { label: " -> saved-tensor hook", native: false };
 static PYTHON: Link = Link { label: "", native: false };
 
 const SPARSE_COMPONENTS: [&str; 7] =
@@ -45,6 +46,7 @@ pub struct Tensors<'py> {
     function: Bound<'py, PyAny>,
     counts_native_owner: bool,
     engine: EngineWatch,
+    residence: Residence,
     /// Looking for a mark gives a storage a `__dict__`, so it is done only if there are marks.
     something_is_away: bool,
     /// For each type of autograd node, its attributes that hold tensors.
@@ -75,6 +77,7 @@ impl<'py> Tensors<'py> {
             counts_native_owner: torch.counts_native_owner()?,
             saved_names: RefCell::default(),
             engine: EngineWatch::default(),
+            residence: Residence::now(),
             something_is_away: !away::totals().is_empty(),
             storage,
             function,
@@ -138,10 +141,11 @@ impl<'py> Tensors<'py> {
             if let Some(home) = self.something_is_away.then(|| Home::of(storage)).flatten() {
                 (buffer.place, buffer.away) = (home.get().away.place, Some(home.get().away.state));
             }
-            found.buffer(Buffer {
-                borrowed: !call(intern!(py, "resizable"))?.is_truthy()?,
-                ..buffer
-            });
+            buffer.borrowed = !call(intern!(py, "resizable"))?.is_truthy()?;
+            if buffer.borrowed && place == Place::Host {
+                buffer.place = self.residence.of(address, buffer.bytes);
+            }
+            found.buffer(buffer);
         }
         Ok(())
     }
@@ -196,7 +200,7 @@ impl<'py> Tensors<'py> {
         if let Ok(data) = saved.getattr(intern!(py, "data")) {
             found.link(data, if hook.is_some() { &PYTHON } else { &GRAPH });
         }
-        hook.into_iter().for_each(|hook| found.link(hook, &PYTHON));
+        hook.into_iter().for_each(|hook| found.link(hook, &UNPACK_HOOK));
     }
 
     fn saved_names(&self, node: &Bound<'py, PyAny>) -> Rc<[Bound<'py, PyString>]> {

@@ -2,9 +2,11 @@
 //! gradient by `backward(create_graph=True)`, or a model that keeps an output whose graph keeps
 //! the model, as under checkpointing.
 
+use itertools::Itertools;
 use pyo3::prelude::*;
+use pyo3::types::PyFunction;
 
-use super::inspect::{BASE, FUNCTION, GRAD, GRAPH, NODE};
+use super::inspect::{BASE, FUNCTION, GRAD, GRAPH, NODE, UNPACK_HOOK};
 use super::{TENSOR, Torch};
 use crate::heap::{Heap, Node};
 use crate::notebook::{Role, Slot};
@@ -15,6 +17,33 @@ pub fn suspects<'a>(heap: &'a Heap<'_>) -> impl Iterator<Item = Node> + 'a {
     let hooked = heap.all(NODE).filter(|&node| heap.links(node).any(|(_, link)| !link.native));
     let tied = heap.all(TENSOR).filter(|&tensor| has_tied_gradient(heap, tensor));
     tied.chain(hooked).chain(heap.all(FUNCTION)).filter(|&node| heap.matters(node))
+}
+
+/// Torch shows a saved tensor's unpack hook but not its pack hook. Checkpointing makes both in one
+/// closure, so a function over the same cells, with one unseen reference for each use, is the other.
+pub fn pack_hooks(heap: &Heap<'_>) -> Vec<Node> {
+    let nodes = heap.all(NODE).chain(heap.all(FUNCTION));
+    let uses = nodes
+        .flat_map(|node| heap.links(node))
+        .filter(|(_, link)| **link == UNPACK_HOOK)
+        .map(|(hook, _)| hook)
+        .counts();
+    let mattering =
+        |node: Node| heap.children(node).iter().copied().filter(|&child| heap.matters(child));
+    let cells = |function: Node| mattering(function).flat_map(mattering).sorted().collect_vec();
+    let parents = |node: Node| heap.parents(node).iter().copied();
+    let mut found = Vec::new();
+    for (unpack, count) in
+        uses.into_iter().filter(|(hook, _)| heap.object(*hook).is_instance_of::<PyFunction>())
+    {
+        let own_cells = cells(unpack);
+        let siblings =
+            own_cells.first().into_iter().flat_map(|&cell| parents(cell)).flat_map(parents);
+        found.extend(siblings.filter(|&other| {
+            heap.unseen_references(other) == count as isize && cells(other) == own_cells
+        }));
+    }
+    found
 }
 
 fn has_tied_gradient(heap: &Heap<'_>, tensor: Node) -> bool {

@@ -4,6 +4,7 @@ mod advice;
 mod api;
 mod caches;
 mod compiler;
+mod contents;
 mod engine;
 pub mod gate;
 mod home;
@@ -11,6 +12,7 @@ mod inspect;
 mod knots;
 pub mod lodging;
 pub mod models;
+mod property;
 pub mod rebind;
 pub mod relocate;
 pub mod segments;
@@ -18,12 +20,14 @@ pub mod segments;
 use pyo3::prelude::*;
 
 use super::{BoxedInspector, Caution, Framework, Gauge, Notes, Overhead, Registration, Usage};
-use crate::heap::{HolderId, Kind, Node};
+use crate::heap::{Heap, HolderId, Kind, Node};
 use crate::notebook::Slot;
 use crate::place::{Amounts, Place};
 use crate::survey::Survey;
 pub use api::{Torch, has_ever_captured};
-pub use inspect::{MODULE, STORAGE, TENSOR};
+pub use contents::contents;
+pub use inspect::{MODULE, OPTIMIZER, STORAGE, TENSOR};
+pub use property::property;
 
 struct PyTorch;
 inventory::submit!(Registration(&PyTorch));
@@ -53,6 +57,10 @@ impl Framework for PyTorch {
         py.import("torch")?.call_method0("clear_autocast_cache").map(drop)
     }
 
+    fn held_by_itself(&self, heap: &Heap<'_>) -> PyResult<Vec<Node>> {
+        Ok(knots::pack_hooks(heap))
+    }
+
     fn adopt_caches(&self, survey: &mut Survey<'_>) -> PyResult<()> {
         compiler::adopt(survey)
     }
@@ -61,9 +69,13 @@ impl Framework for PyTorch {
         knots::cuts(survey)
     }
 
-    fn may_hide_holders(&self, survey: &Survey<'_>) -> PyResult<bool> {
+    fn may_hide_holders(
+        &self,
+        survey: &Survey<'_>,
+        is_let_go: &dyn Fn(Node) -> bool,
+    ) -> PyResult<bool> {
         Ok(compiler::has_compiled(survey.heap.py())?
-            || knots::suspects(&survey.heap).any(|node| !survey.is_wanted(node)))
+            || knots::suspects(&survey.heap).any(is_let_go))
     }
 
     fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {

@@ -44,6 +44,15 @@ pub fn entomb<'py>(
             torch.set(tensor, "grad", py.None())?;
             torch.set(tensor, "requires_grad", false)?;
         }
+        // Constructors such as `torch.tensor` skip the class, and only the dispatcher can stop them.
+        // Torch refuses the swap while it has a weak reference to the tensor, which stays empty.
+        let options = [("dtype", torch.get(tensor, "dtype")?)].into_py_dict(py)?;
+        let inert = torch.tensor.call_method(
+            "_make_wrapper_subclass",
+            (tombstone, TOMBSTONE_SHAPE),
+            Some(&options),
+        )?;
+        let _ = torch.native.call_method1("_swap_tensor_impl", (tensor, inert));
     }
     Ok(())
 }
