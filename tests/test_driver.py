@@ -53,7 +53,8 @@ def test_devices_are_matched_by_uuid(started):
 def test_other_processes_are_listed_and_children_marked():
     run("""
         import subprocess
-        child = subprocess.Popen(["cat", "-u"], stdin=subprocess.PIPE)
+        child = subprocess.Popen(["cat", "-u"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        os.write(child.stdin.fileno(), b"."), child.stdout.read(1)  # until it is running
         sim.start()
         sim.add_process(child.pid, 2 * GiB)
         sim.add_process(os.getppid(), GiB)

@@ -85,6 +85,7 @@ def test_keeps_a_callback_that_was_registered_with_the_shell(book):
     book.run("get_ipython().events.register('pre_execute', lambda data=block(): None)")
     report = reclaim.free_all()
     assert book.alive() == 1 and [holder.kind for holder in report.held[:1]] == ["shell"]
+    book.shell.events.callbacks["pre_execute"].pop()
 
 
 def test_keeps_variables_small_outputs_and_outputs_that_free_nothing(book, device):

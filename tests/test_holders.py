@@ -117,14 +117,15 @@ def test_names_a_threads_local_without_pinning_it(book):
     book.run("orders.put(0)")
 
 
-def test_names_torchscript_and_context_variables(book):
-    book.run("""
-        import contextvars
-        traced = torch.jit.trace(nn.Linear(1024, 1024, bias=False), torch.ones(1024))
-        current = contextvars.ContextVar("current")
-        token = current.set(block())
-    """)
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
+def test_names_a_torchscript_module(book):
+    book.run("traced = torch.jit.trace(nn.Linear(1024, 1024, bias=False), torch.ones(1024))")
     assert row("traced").alone_bytes == 4 * MiB
+
+
+def test_names_a_context_variable(book):
+    book.run("import contextvars\ncurrent = contextvars.ContextVar('current')")
+    book.run("token = current.set(block())")
     assert row("contextvars").path == 'ContextVar("current")'
     book.run("current.reset(token)")
 

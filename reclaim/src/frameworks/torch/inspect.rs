@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::Torch;
 use super::engine::EngineWatch;
 use super::home::Home;
-use crate::heap::reflect::{Getter, type_attribute};
+use crate::heap::reflect::{Getter, class_name, imported, own_attribute, type_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::place::Place;
 use crate::transfer::{Residence, away};
@@ -26,6 +26,7 @@ pub const NODE: Kind = "torch autograd node";
 pub const FUNCTION: Kind = "torch autograd function";
 
 const SCRIPT: Kind = "torch script module";
+const CHECKPOINT: Kind = "torch checkpoint";
 
 pub static DATA: Link = Link { label: "", native: true };
 pub static GRAD: Link = Link { label: ".grad", native: true };
@@ -62,15 +63,21 @@ impl<'py> Tensors<'py> {
             (torch.tensor.clone(), TENSOR),
             (storage.clone(), STORAGE),
             (function.clone(), FUNCTION),
-            (torch.native.getattr("ScriptModule")?, SCRIPT),
             (torch.native.getattr("_functions")?.getattr("AccumulateGrad")?, NODE),
             (torch.module.getattr("nn")?.getattr("Module")?, MODULE),
             (torch.module.getattr("optim")?.getattr("Optimizer")?, OPTIMIZER),
             (torch.module.getattr("cuda")?.getattr("CUDAGraph")?, CUDA_GRAPH),
         ];
+        let checkpoint = imported(py, "torch.utils.checkpoint")
+            .and_then(|module| own_attribute(&module, "_CheckpointFrame"));
+        let in_some_versions =
+            [(torch.native.getattr_opt("ScriptModule")?, SCRIPT), (checkpoint, CHECKPOINT)];
         Ok(Self {
             patterns: classes
                 .into_iter()
+                .chain(
+                    in_some_versions.into_iter().filter_map(|(class, kind)| Some((class?, kind))),
+                )
                 .map(|(class, kind)| Ok((class.cast_into()?, kind)))
                 .collect::<PyResult<_>>()?,
             storage_device: Getter::new(&storage, "device")?,
@@ -177,6 +184,16 @@ impl<'py> Tensors<'py> {
         Ok(())
     }
 
+    /// Newer versions keep a checkpoint's inputs as saved tensors that belong to no node.
+    fn checkpoint(&self, frame: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        let Some(inputs) = own_attribute(frame, "saved_args") else { return Ok(()) };
+        for input in inputs.try_iter()?.flatten().filter(|input| class_name(input) == "SavedTensor")
+        {
+            self.link_saved(input, found);
+        }
+        Ok(())
+    }
+
     /// The node of a user's `autograd.Function`, whose class may override anything.
     fn function(&self, node: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         link_next(Getter::new(&self.function, "next_functions")?.get(node)?, found)?;
@@ -250,6 +267,7 @@ impl<'py> Inspector<'py> for Tensors<'py> {
             STORAGE => self.storage(object, found),
             NODE => self.node(object, found),
             SCRIPT => self.script(object, found),
+            CHECKPOINT => self.checkpoint(object, found),
             FUNCTION => self.function(object, found),
             _ => Ok(()),
         }
