@@ -69,7 +69,7 @@ def test_a_torch_that_cannot_be_redirected_is_left_alone(tmp_path):
         import pytest, reclaim, types
         ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL), ctypes.CDLL({str(library)!r})
         torch = sys.modules["torch"] = sys.modules["torch._C"] = types.ModuleType("torch")
-        torch.version = torch.cuda = torch
+        torch.version, torch.cuda, torch.__spec__ = torch, torch, types.__spec__
         torch._cuda_getAllocatorBackend = lambda: "native"
         with pytest.raises(reclaim.ReclaimError, match="cannot be redirected.*pluggable_allocator"):
             reclaim.use_allocator("spill")

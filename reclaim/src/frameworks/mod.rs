@@ -69,9 +69,8 @@ pub trait Framework: Sync {
         Ok(Vec::new())
     }
 
-    /// Objects with references that no edge shows, but that come from the framework's own objects,
-    /// and so are no sign of a holder outside the graph.
-    fn held_by_itself(&self, _heap: &Heap<'_>) -> PyResult<Vec<Node>> {
+    /// Where Python's count misleads about holders outside the graph, what to add to it.
+    fn reference_corrections(&self, _heap: &Heap<'_>) -> PyResult<Vec<(Node, isize)>> {
         Ok(Vec::new())
     }
 

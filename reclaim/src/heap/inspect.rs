@@ -79,6 +79,11 @@ impl<'py> Findings<'py> {
 pub trait Inspector<'py> {
     fn patterns(&self) -> Vec<(Pattern<'py>, Kind)>;
 
+    /// The kinds that must not be picked up from the collector's list, but only through a holder.
+    fn unsafe_to_pick_up(&self) -> &'static [Kind] {
+        &[]
+    }
+
     /// Must run no user code: read through the base type's descriptors, never the instance.
     /// An error keeps what was found before it and does not stop the walk.
     fn inspect(

@@ -128,12 +128,22 @@ impl<'py> Objects<'py> {
     ///
     /// Tuples are left to be reached through their holders: a thread may be paused in the middle
     /// of building one, and would fail if it woke to find a second reference to it.
-    pub fn intern_rest(&mut self, everything: &Bound<'py, pyo3::types::PyList>) {
+    pub fn intern_rest(
+        &mut self,
+        everything: &Bound<'py, pyo3::types::PyList>,
+        skipped_patterns: &[bool],
+    ) {
         for at in 0..everything.len() {
             // SAFETY: `at` is in range, and the list keeps the item alive as no Python code runs.
             unsafe {
                 let object = ffi::PyList_GetItem(everything.as_ptr(), at as ffi::Py_ssize_t);
-                if self.index.get(object.addr()).is_none() && ffi::PyTuple_CheckExact(object) == 0 {
+                if self.index.get(object.addr()).is_none()
+                    && ffi::PyTuple_CheckExact(object) == 0
+                    && self
+                        .class_of(object)
+                        .pattern
+                        .is_none_or(|pattern| !skipped_patterns[usize::from(pattern)])
+                {
                     self.intern_pointer(object);
                 }
             }

@@ -100,7 +100,13 @@ impl<'py> Walk<'py> {
         self.drain()?;
         self.first_unrooted = self.objects.len() as Node;
         let everything = self.objects.py().import("gc")?.call_method0("get_objects")?;
-        self.objects.intern_rest(&everything.cast_into::<PyList>()?);
+        let is_unsafe = |&(inspector, kind): &(usize, Kind)| {
+            self.inspectors[inspector].unsafe_to_pick_up().contains(&kind)
+        };
+        self.objects.intern_rest(
+            &everything.cast_into::<PyList>()?,
+            &self.claims.iter().map(is_unsafe).collect_vec(),
+        );
         Ok(())
     }
 
@@ -150,6 +156,7 @@ impl<'py> Walk<'py> {
         let mut found = Findings::default();
         for (node, pattern) in mem::take(&mut self.objects.claimed) {
             let (inspector, kind) = self.claims[pattern];
+
             py.check_signals()?;
             // What an object refuses to tell shows up later as unexplained memory.
             let _ = survivable(

@@ -14,6 +14,8 @@ const SOURCE_CHARS: usize = 60;
 const RUNS_OF_A_LEAK: u32 = 3;
 /// Beside a GPU, the process's size drifts with the driver's own buffers.
 const HOST_NOISE_BYTES: u64 = 64 * MIB;
+/// On the host, a rise this many times smaller than the last is the allocator's, not the leak's.
+const DRIFT_RATIO: u64 = 8;
 
 /// Which cell a run is of. Its text may have been edited, and some front ends give no ids.
 #[derive(Clone, Copy)]
@@ -107,7 +109,9 @@ impl Log {
             // What another cell frees between two runs is no leak, so the level must rise too.
             let earlier = self.previous(identity).and_then(|run| {
                 let streak = run.streak.as_ref().filter(|streak| streak.place == place)?;
-                (memory.bytes >= run.cell.at(place)?.bytes + noise).then_some((run, streak))
+                let is_drift = !place.is_gpu() && last_bytes < streak.last_bytes / DRIFT_RATIO;
+                (memory.bytes >= run.cell.at(place)?.bytes + noise && !is_drift)
+                    .then_some((run, streak))
             });
             Some(match earlier {
                 None => Streak {

@@ -2,7 +2,7 @@
 
 use fixedbitset::FixedBitSet;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
 use super::Holder;
 use crate::frameworks::python::MEMOISED;
@@ -14,7 +14,7 @@ pub fn attribute<'py>(
     heap: &Heap<'py>,
     holders: &mut Vec<Holder<'py>>,
     mut caches: Vec<Holder<'py>>,
-    explained: &FxHashSet<Node>,
+    corrections: &FxHashMap<Node, isize>,
     is_after_cell: bool,
 ) -> Ownership {
     holders.retain(|holder| {
@@ -45,7 +45,8 @@ pub fn attribute<'py>(
     };
     let mut native = Holder::new(Role::Native, "native code");
     for node in heap.nodes_that_matter().filter(|&node| {
-        unowned(&ownership, node) && heap.unseen_references(node) > 0 && !explained.contains(&node)
+        unowned(&ownership, node)
+            && heap.unseen_references(node) + corrections.get(&node).unwrap_or(&0) > 0
     }) {
         native.add(node, None);
     }

@@ -103,15 +103,15 @@ impl<'py> Survey<'py> {
         let caches =
             frameworks::ask(py, notes, "list its caches", |framework| framework.caches(&heap))?;
         let caches = caches.into_iter().flatten().collect();
-        let explained = frameworks::ask(py, notes, "explain its references", |framework| {
-            framework.held_by_itself(&heap)
+        let corrections = frameworks::ask(py, notes, "explain its references", |framework| {
+            framework.reference_corrections(&heap)
         })?;
-        let explained = explained.into_iter().flatten().collect();
+        let corrections = corrections.into_iter().flatten().collect();
         let ownership = attribution::attribute(
             &heap,
             &mut holders,
             caches,
-            &explained,
+            &corrections,
             extent == Extent::AfterCell,
         );
         let mut survey = Self { notebook: notebook.clone(), heap, holders, ownership, libraries };

@@ -137,7 +137,7 @@ impl<'py> Torch<'py> {
         })
     }
 
-    fn use_count(&self, tensor: &Bound<'py, PyAny>) -> PyResult<usize> {
+    pub fn use_count(&self, tensor: &Bound<'py, PyAny>) -> PyResult<usize> {
         self.call("_use_count", (tensor,))?.extract()
     }
 }

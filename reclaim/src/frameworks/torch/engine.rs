@@ -30,11 +30,8 @@ impl EngineWatch {
 }
 
 fn finds_activity(py: Python<'_>) -> PyResult<bool> {
-    let own_id = py.import("_thread")?.call_method0("get_ident")?;
-    for (id, innermost) in
-        py.import("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?
-    {
-        if !id.eq(&own_id)? && handles_gradients(&innermost)? {
+    for (is_ours, innermost) in threads(py)? {
+        if !is_ours && handles_gradients(&innermost)? {
             return Ok(true);
         }
         // A pass runs on the engine's own threads too, so even ours counts.
@@ -44,6 +41,23 @@ fn finds_activity(py: Python<'_>) -> PyResult<bool> {
         }
     }
     Ok(false)
+}
+
+pub fn another_thread_uses_torch(py: Python<'_>) -> PyResult<bool> {
+    let mut frames = threads(py)?
+        .into_iter()
+        .filter(|(is_ours, _)| !is_ours)
+        .flat_map(|(_, innermost)| stack(innermost));
+    Ok(frames.any(|frame| {
+        frame.getattr("f_globals").and_then(|globals| globals.contains("torch")).unwrap_or(true)
+    }))
+}
+
+/// For each thread: whether it is this one, and its innermost frame.
+fn threads(py: Python<'_>) -> PyResult<Vec<(bool, Bound<'_, PyAny>)>> {
+    let own_id = py.import("_thread")?.call_method0("get_ident")?;
+    let frames = py.import("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?;
+    frames.iter().map(|(id, innermost)| Ok((id.eq(&own_id)?, innermost))).collect()
 }
 
 /// Whether the frame's code sets `.grad`, or calls the engine itself, as some libraries do.

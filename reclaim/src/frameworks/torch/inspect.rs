@@ -9,7 +9,7 @@ use pyo3::types::{PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
 use super::Torch;
-use super::engine::EngineWatch;
+use super::engine::{EngineWatch, another_thread_uses_torch};
 use super::home::Home;
 use crate::heap::reflect::{Getter, class_name, imported, own_attribute, type_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
@@ -46,6 +46,7 @@ pub struct Tensors<'py> {
     storage_device: Getter<'py>,
     function: Bound<'py, PyAny>,
     counts_native_owner: bool,
+    strays_are_unsafe: bool,
     engine: EngineWatch,
     residence: Residence,
     /// Looking for a mark gives a storage a `__dict__`, so it is done only if there are marks.
@@ -84,6 +85,7 @@ impl<'py> Tensors<'py> {
             counts_native_owner: torch.counts_native_owner()?,
             saved_names: RefCell::default(),
             engine: EngineWatch::default(),
+            strays_are_unsafe: !torch.counts_native_owner()? && another_thread_uses_torch(py)?,
             residence: Residence::now(),
             something_is_away: !away::totals().is_empty(),
             storage,
@@ -254,6 +256,11 @@ impl<'py> Inspector<'py> for Tensors<'py> {
             _ => (Pattern::Subclass(class), kind),
         };
         self.patterns.iter().cloned().map(pattern).collect()
+    }
+
+    /// Before torch 2.10, such an object may belong to a C++ one that another thread is freeing.
+    fn unsafe_to_pick_up(&self) -> &'static [Kind] {
+        if self.strays_are_unsafe { &[TENSOR, STORAGE] } else { &[] }
     }
 
     fn inspect(

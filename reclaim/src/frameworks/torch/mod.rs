@@ -57,8 +57,19 @@ impl Framework for PyTorch {
         py.import("torch")?.call_method0("clear_autocast_cache").map(drop)
     }
 
-    fn held_by_itself(&self, heap: &Heap<'_>) -> PyResult<Vec<Node>> {
-        Ok(knots::pack_hooks(heap))
+    fn reference_corrections(&self, heap: &Heap<'_>) -> PyResult<Vec<(Node, isize)>> {
+        let pack_hooks =
+            knots::pack_hooks(heap).into_iter().map(|hook| (hook, -heap.unseen_references(hook)));
+        let (torch, mut corrections) = (Torch::new(heap.py())?, pack_hooks.collect::<Vec<_>>());
+        if !torch.counts_native_owner()? {
+            for tensor in heap.all(TENSOR).filter(|&tensor| heap.matters(tensor)) {
+                corrections.push((
+                    tensor,
+                    torch.use_count(heap.object(tensor))?.saturating_sub(1) as isize,
+                ));
+            }
+        }
+        Ok(corrections)
     }
 
     fn adopt_caches(&self, survey: &mut Survey<'_>) -> PyResult<()> {
