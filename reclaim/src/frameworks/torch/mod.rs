@@ -62,7 +62,10 @@ impl Framework for PyTorch {
             knots::pack_hooks(heap).into_iter().map(|hook| (hook, -heap.unseen_references(hook)));
         let (torch, mut corrections) = (Torch::new(heap.py())?, pack_hooks.collect::<Vec<_>>());
         if !torch.counts_native_owner()? {
-            for tensor in heap.all(TENSOR).filter(|&tensor| heap.matters(tensor)) {
+            // One with a graph is left out, as the owner is then most likely a node that saved it.
+            let is_leaf = |tensor| heap.linked(tensor, &inspect::GRAPH).is_none();
+            for tensor in heap.all(TENSOR).filter(|&tensor| heap.matters(tensor) && is_leaf(tensor))
+            {
                 corrections.push((
                     tensor,
                     torch.use_count(heap.object(tensor))?.saturating_sub(1) as isize,
