@@ -28,7 +28,9 @@ def test_frees_a_model_whoever_holds_it(book, device):
     report = reclaim.release("model")
     assert book.alive() == 0 and "model" not in book and book["data.sum().item()"] == 256 * 1024
     assert report.affected == predicted.affected == ["opt", "loss", "best"]
-    assert next(item.bytes for item in report.dropped if item.device == device) // MiB == 16
+    assert {(item.name, item.device): item.bytes // MiB for item in report.dropped}[
+        "model", device
+    ] == 16
     torch.save(book["opt.state_dict()"], io.BytesIO())
 
 
@@ -154,6 +156,7 @@ def test_a_model_that_keeps_its_checkpointed_output_goes_whole(book, device):
         model = nn.Sequential(nn.Linear(1024, 1024), nn.ReLU()).to(DEVICE)
         model.out = watch(checkpoint(model, block().view(-1, 1024), use_reentrant=False))
     """)
+    reclaim.free_all()
     report = reclaim.release("model")
     assert (
         book.alive() == 0

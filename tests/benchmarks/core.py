@@ -194,9 +194,11 @@ def to_disk(book, title):
         with tempfile.TemporaryFile(dir="/var/tmp") as file:
             return seconds(lambda: torch.save(book["model.state_dict()"], file))
 
-    times = {"torch.save": save()}
-    times["park()"] = seconds(lambda: reclaim.park("model", to="disk", folder="/var/tmp"))
-    times["restore()"] = seconds(lambda: reclaim.restore("model"))
+    # The second round counts: whoever goes first pays for the page cache's first touch.
+    for _ in range(2):
+        times = {"torch.save": save()}
+        times["park()"] = seconds(lambda: reclaim.park("model", to="disk", folder="/var/tmp"))
+        times["restore()"] = seconds(lambda: reclaim.restore("model"))
     show(f"{title}, to disk", times, ("park()", "torch.save"))
 
 
@@ -204,8 +206,8 @@ def moves(book):
     book.run(f"{IMPORTS}\n{LLAMA}")
     cores = sorted(os.sched_getaffinity(0))
     models = {
-        "a Llama": "llama(4096, 19, torch.bfloat16)",
         "5,000 small tensors": "nn.Sequential(*[nn.Linear(32, 32) for _ in range(2500)]).cuda()",
+        "a Llama": "llama(4096, 19, torch.bfloat16)",
     }
     for title, source in models.items():
         book.run(f"model = {source}")
