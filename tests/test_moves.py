@@ -314,3 +314,19 @@ def test_simulated_compaction_frees_a_pinned_segment():
         assert sim.vram_bytes() == 20 * MiB and report.freed_bytes == 2 * GiB - 20 * MiB, report
         assert view.is_cuda and view.cpu().tolist() == list(range(7, 1 << 19))
     """)
+
+
+def test_what_does_not_fit_in_ram_goes_to_disk():
+    simulated.run_with_torch("""
+        import psutil, pytest, reclaim, resource
+        tensors = [torch.full((16 * MiB,), n).cuda() for n in range(4)]
+        spare = min(max(reclaim.status().host.total_bytes // 10, 512 * MiB), 8 * GiB)
+        limit = psutil.Process().memory_info().vms + spare + 350 * MiB
+        resource.setrlimit(resource.RLIMIT_AS, (limit, -1))
+        with pytest.raises(reclaim.ReclaimError, match="needs 512.0 MiB of RAM"):
+            reclaim.park("tensors", to="ram")
+        report = reclaim.park("tensors")
+        assert [item.device for item in report.moved] == ["cpu", "disk"], report
+        assert [tensor.min().item() for tensor in tensors] == [0, 1, 2, 3]
+        assert sim.vram_bytes() == 0
+    """)

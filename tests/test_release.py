@@ -3,6 +3,7 @@
 import copy
 import io
 import pickle
+import sys
 
 import pytest
 import torch
@@ -252,6 +253,7 @@ def test_a_scope_that_goes_wrong_keeps_everything(book, cell, error):
     assert "score" in book
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="a frame keeps overwritten locals alive")
 def test_a_scope_in_a_function_deletes_its_locals(book):
     book.shell.push({"alive": book.alive})
     book.run("""
