@@ -158,66 +158,29 @@ impl<'py> Run<'py> {
         } else {
             None
         };
-        let hoarders = frameworks::hoarders(self.notebook.names.py(), &mut self.notes)?;
+        let hoarders = frameworks::hoarders(py, &mut self.notes)?;
         let Self { mut report, mut notes, before, .. } = self;
 
-        let dropped_at = |report: &Report, place| {
-            report.dropped.iter().filter(|item| item.device == place).map(|item| item.bytes).sum()
-        };
         let change = |&place: &Place| match &after {
             Some(after) => after.change_since(
                 &before,
                 place,
-                dropped_at(&report, place) + self.forecast.at(place),
+                report.dropped_at(place) + self.forecast.at(place),
                 &mut notes,
             ),
             None => before.predicted(place, self.forecast.at(place)),
         };
         report.devices = places.iter().map(change).collect();
-
-        // A cache is credited with no more than really came back.
-        for &(framework, place, cached) in &before.cached {
-            let freed = report
-                .devices
-                .iter()
-                .find(|change| change.device == place)
-                .map_or(0, |change| change.freed_bytes);
-            let bytes = cached.min(freed.saturating_sub(dropped_at(&report, place)));
-            report.dropped.extend(
-                (bytes >= MIB).then(|| Item::new(format!("{framework} cache"), place, bytes)),
-            );
-        }
+        credit_caches(&mut report, &before);
         report.dropped.sort_by_key(|item| (!item.device.is_gpu(), Reverse(item.bytes)));
 
-        let last = after.as_ref().unwrap_or(&before);
         for &place in places.iter().filter(|place| place.is_gpu()) {
-            let caches = after.iter().flat_map(|after| &after.cached).filter(|it| it.1 == place);
-            let mut pinned = 0;
-            for &(framework, _, bytes) in caches {
-                match hoarders.contains(&framework) {
-                    true => report.overhead.extend((bytes >= MIB).then(|| {
-                        Item::new(format!("unused, but kept by {framework}"), place, bytes)
-                    })),
-                    false => pinned += bytes,
-                }
+            if let Some(after) = &after {
+                report.overhead.extend(untrimmed_caches(py, after, place, &hoarders)?);
             }
-            if pinned >= MIB {
-                let gain = if pinned >= segments::WORTH_COMPACTING_BYTES {
-                    compaction_gain(py, place)?
-                } else {
-                    0
-                };
-                let detail = (gain > 0).then(|| {
-                    format!("free_all(compact=True) would give back up to {}", ByteSize(gain))
-                });
-                report.overhead.push(Item {
-                    detail,
-                    ..Item::new("cache between live tensors", place, pinned)
-                });
-            }
+            let native_bytes = after.as_ref().unwrap_or(&before).native_bytes(place);
             report.overhead.extend(
-                last.native_bytes(place)
-                    .map(|bytes| Item::new("CUDA context and native code", place, bytes)),
+                native_bytes.map(|bytes| Item::new("CUDA context and native code", place, bytes)),
             );
         }
 
@@ -230,6 +193,42 @@ impl<'py> Run<'py> {
         report.seconds = self.started.elapsed().as_secs_f64();
         Ok(report)
     }
+}
+
+/// A cache is credited with no more than really came back.
+fn credit_caches(report: &mut Report, before: &Reading) {
+    for &(framework, place, cached) in &before.cached {
+        let change = report.devices.iter().find(|change| change.device == place);
+        let bytes = cached.min(
+            change.map_or(0, |change| change.freed_bytes).saturating_sub(report.dropped_at(place)),
+        );
+        report
+            .dropped
+            .extend((bytes >= MIB).then(|| Item::new(format!("{framework} cache"), place, bytes)));
+    }
+}
+
+/// The unused memory on a GPU that trimming could not give back, by cause.
+fn untrimmed_caches(
+    py: Python<'_>,
+    after: &Reading,
+    place: Place,
+    hoarders: &[&str],
+) -> PyResult<Vec<Item>> {
+    let (mut items, mut pinned) = (Vec::new(), 0);
+    for &(framework, _, bytes) in after.cached.iter().filter(|cache| cache.1 == place) {
+        match hoarders.contains(&framework) {
+            true => items.push(Item::new(format!("unused, but kept by {framework}"), place, bytes)),
+            false => pinned += bytes,
+        }
+    }
+    let gain =
+        if pinned >= segments::WORTH_COMPACTING_BYTES { compaction_gain(py, place)? } else { 0 };
+    let detail = (gain > 0)
+        .then(|| format!("free_all(compact=True) would give back up to {}", ByteSize(gain)));
+    items.push(Item { detail, ..Item::new("cache between live tensors", place, pinned) });
+    items.retain(|item| item.bytes >= MIB);
+    Ok(items)
 }
 
 /// Holders with one name, such as a compiler's many modules, are listed near each other.

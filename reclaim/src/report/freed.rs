@@ -77,6 +77,10 @@ impl Report {
         }
     }
 
+    pub fn dropped_at(&self, place: Place) -> u64 {
+        self.dropped.iter().filter(|item| item.device == place).map(|item| item.bytes).sum()
+    }
+
     /// The places that `freed_bytes` sums: the GPUs in use or, with none, the host.
     pub fn headline(&self) -> impl Iterator<Item = &Change> {
         let has_gpu = self.devices.iter().any(|change| change.device.is_gpu());
