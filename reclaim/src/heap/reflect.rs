@@ -81,6 +81,22 @@ pub fn is_frame(object: &Bound<'_, PyAny>) -> bool {
     FRAME.import(object.py(), "types", "FrameType").is_ok_and(|frame| object.get_type().is(frame))
 }
 
+pub struct Thread<'py> {
+    pub id: u64,
+    pub is_ours: bool,
+    pub innermost: Bound<'py, PyAny>,
+}
+
+/// Every thread that is running Python code.
+pub fn threads(py: Python<'_>) -> PyResult<Vec<Thread<'_>>> {
+    let own_id: u64 = py.import("_thread")?.call_method0("get_ident")?.extract()?;
+    let frames = py.import("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?;
+    let thread = |(id, innermost): (Bound<'_, PyAny>, _)| {
+        id.extract().map(|id| Thread { id, is_ours: id == own_id, innermost })
+    };
+    frames.iter().map(thread).collect()
+}
+
 /// A frame and those that called it.
 pub fn stack(innermost: Bound<'_, PyAny>) -> impl Iterator<Item = Bound<'_, PyAny>> {
     std::iter::successors(Some(innermost), |frame| frame.getattr("f_back").ok().filter(is_frame))

@@ -5,7 +5,9 @@ use pyo3::types::PyDict;
 
 use super::library::is_standard;
 use super::{Notebook, Role, Root, Roots, is_shell_module};
-use crate::heap::reflect::{function_name, in_package, locals, own_attribute, stack, text};
+use crate::heap::reflect::{
+    Thread, function_name, in_package, locals, own_attribute, stack, text, threads,
+};
 
 /// Where a kernel's own threads wait.
 const MESSAGING_PACKAGES: [&str; 4] = ["zmq", "tornado", "debugpy", "prompt_toolkit"];
@@ -13,13 +15,12 @@ const MESSAGING_PACKAGES: [&str; 4] = ["zmq", "tornado", "debugpy", "prompt_tool
 pub fn gather<'py>(notebook: &Notebook<'py>, roots: &mut Roots<'py>) -> PyResult<()> {
     let py = notebook.names.py();
     let (sys, threading) = (py.import("sys")?, py.import("threading")?);
-    let own_id: u64 = threading.call_method0("get_ident")?.extract()?;
+
     let known = threading.getattr("_active")?;
-    for (id, innermost) in sys.call_method0("_current_frames")?.cast_into::<PyDict>()? {
+    for Thread { id, is_ours, innermost } in threads(py)? {
         let name =
-            known.get_item(&id).ok().and_then(|thread| text(&own_attribute(&thread, "_name")?));
-        let id: u64 = id.extract()?;
-        let role = match id == own_id {
+            known.get_item(id).ok().and_then(|thread| text(&own_attribute(&thread, "_name")?));
+        let role = match is_ours {
             true => Role::Caller,
             false => Role::Thread { busy: !is_waiting(py, &module_of(&innermost)?) },
         };

@@ -7,9 +7,8 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
 
-use crate::heap::reflect::{function_name, stack};
+use crate::heap::reflect::{Thread, function_name, stack, threads};
 
 /// In less time than this, no other thread can have taken the GIL, run and given it back.
 const TOO_BRIEF_FOR_A_SWITCH: Duration = Duration::from_micros(20);
@@ -30,7 +29,7 @@ impl EngineWatch {
 }
 
 fn finds_activity(py: Python<'_>) -> PyResult<bool> {
-    for (is_ours, innermost) in threads(py)? {
+    for Thread { is_ours, innermost, .. } in threads(py)? {
         if !is_ours && handles_gradients(&innermost)? {
             return Ok(true);
         }
@@ -46,18 +45,11 @@ fn finds_activity(py: Python<'_>) -> PyResult<bool> {
 pub fn another_thread_uses_torch(py: Python<'_>) -> PyResult<bool> {
     let mut frames = threads(py)?
         .into_iter()
-        .filter(|(is_ours, _)| !is_ours)
-        .flat_map(|(_, innermost)| stack(innermost));
+        .filter(|thread| !thread.is_ours)
+        .flat_map(|thread| stack(thread.innermost));
     Ok(frames.any(|frame| {
         frame.getattr("f_globals").and_then(|globals| globals.contains("torch")).unwrap_or(true)
     }))
-}
-
-/// For each thread: whether it is this one, and its innermost frame.
-fn threads(py: Python<'_>) -> PyResult<Vec<(bool, Bound<'_, PyAny>)>> {
-    let own_id = py.import("_thread")?.call_method0("get_ident")?;
-    let frames = py.import("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?;
-    frames.iter().map(|(id, innermost)| Ok((id.eq(&own_id)?, innermost))).collect()
 }
 
 /// Whether the frame's code sets `.grad`, or calls the engine itself, as some libraries do.
