@@ -275,6 +275,51 @@ def test_two_simulated_gpus_round_trip_through_ram_and_disk():
     )
 
 
+def test_small_tensors_share_driver_calls():
+    simulated.run_with_torch("""
+        import reclaim
+        tensors = [torch.arange(n % 700 + 1).cuda() for n in range(3000)]
+        before = sim.calls()
+        reclaim.park("tensors"), reclaim.restore("tensors")
+        for copy in ("cuMemcpyDtoHAsync_v2", "cuMemcpyHtoDAsync_v2"):
+            assert 0 < sim.calls()[copy] - before.get(copy, 0) < 30, sim.calls()
+        assert all(t.cpu().tolist() == list(range(n % 700 + 1)) for n, t in enumerate(tensors))
+    """)
+
+
+NEIGHBOURS = """
+import random, reclaim
+random.seed(0)
+values = [torch.randint(99, (random.choice([1, 31, 64, 65, 700]),)) for _ in range(3000)]
+moving, staying = [], []
+for value in values:
+    random.choice([moving, moving, staying]).append((value.cuda(), value))
+for to in ("ram", "disk"):
+    assert reclaim.park(*[tensor for tensor, _ in moving], to=to).moved
+    assert not any(tensor.is_cuda for tensor, _ in moving)
+    assert reclaim.restore().moved
+    assert all(t.is_cuda and torch.equal(t.cpu(), value) for t, value in moving + staying)
+"""
+CACHES = [
+    {},
+    {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+    {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"},
+    {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"},
+]
+
+
+@pytest.mark.parametrize("cache", CACHES[:2], ids=str)
+def test_simulated_tensors_between_those_that_move_are_untouched(cache):
+    simulated.run_with_torch(NEIGHBOURS, **cache)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("cache", CACHES, ids=str)
+def test_tensors_between_those_that_move_are_untouched(cache):
+    command = [sys.executable, "-c", f"import torch\n{NEIGHBOURS}"]
+    assert subprocess.run(command, env=os.environ | cache).returncode == 0
+
+
 def test_simulated_faults_leave_every_tensor_where_it_was():
     simulated.run_with_torch(
         ON_THE_SIMULATOR

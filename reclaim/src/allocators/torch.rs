@@ -31,6 +31,10 @@ fn backend(py: Python<'_>) -> PyResult<Option<String>> {
     native.getattr_opt("_cuda_getAllocatorBackend")?.map(|get| get.call0()?.extract()).transpose()
 }
 
+pub fn has_own_cache(py: Python<'_>) -> PyResult<bool> {
+    Ok(backend(py)?.as_deref() == Some("native"))
+}
+
 pub fn is_pluggable(py: Python<'_>) -> PyResult<bool> {
     Ok(backend(py)?.as_deref() == Some("pluggable"))
 }
@@ -39,7 +43,7 @@ pub fn is_pluggable(py: Python<'_>) -> PyResult<bool> {
 pub fn could_spill(py: Python<'_>) -> PyResult<bool> {
     let is_spilling = selection::current()
         .is_some_and(|choice| choice.variant == vramreclaim_allocator::Variant::Spill);
-    Ok(!is_spilling && backend(py)?.as_deref() == Some("native"))
+    Ok(!is_spilling && has_own_cache(py)?)
 }
 
 /// Returns the segments that torch holds in VRAM from its own allocator.

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -164,6 +165,14 @@ impl Context {
                 .inspect_err(|_| drop(call!(cuDevicePrimaryCtxRelease_v2(device))))?;
         }
         Ok(Self { device, _this_thread: PhantomData })
+    }
+
+    /// The bounds of the allocation that an address on this device lies in.
+    pub fn allocation_at(&self, address: usize) -> Option<Range<usize>> {
+        let (mut start, mut bytes) = (0, 0);
+        // SAFETY: the context is current, the pointers are to locals, and the address is only looked up.
+        unsafe { call!(cuMemGetAddressRange_v2(&mut start, &mut bytes, address as u64)) }.ok()?;
+        Some(start as usize..start as usize + bytes)
     }
 
     /// Waits for all of this process's work on the device.

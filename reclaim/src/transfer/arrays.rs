@@ -130,7 +130,7 @@ pub fn restore(py: Python<'_>, arrays: &[Array<'_>], pace: Pace) -> PyResult<()>
         pages::prefer_huge(copy.as_ptr() as usize, copy.len());
         Job {
             from: in_ram(pages.start),
-            to: Sink::Memory(in_ram(copy.as_mut_ptr() as usize)),
+            to: Sink::Memory { at: in_ram(copy.as_mut_ptr() as usize), granule: 1 },
             bytes: pages.len(),
         }
     });

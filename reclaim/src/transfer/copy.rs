@@ -1,7 +1,6 @@
-//! Cuts copies into loads of equal size, and shares them among threads.
+//! Shares the loads of a copy among threads, and watches for errors and Ctrl-C.
 #![allow(unsafe_code)]
 
-use std::fs::File;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -12,12 +11,11 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 
 use super::lane::{Error, Lane};
+use super::load::{Job, Piece, pack};
 use crate::error::ReclaimError;
 use crate::gpu::driver::Context;
 use crate::progress::Progress;
 
-/// One huge page, so that no two threads fault the same one.
-const LOAD_BYTES: usize = 2 << 20;
 /// Past this the bus is the limit, and each thread pins two more buffers.
 const MOST_THREADS: usize = 16;
 /// A thread is worth its start, and pinning its buffers, only for this many loads.
@@ -25,54 +23,9 @@ const LOADS_PER_THREAD: usize = 8;
 const CHECK_EVERY: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy)]
-pub struct Memory {
-    /// The GPU that must do the reading or writing; `None` for ordinary RAM.
-    pub device: Option<u32>,
-    pub address: usize,
-}
-
-#[derive(Clone, Copy)]
-pub enum Sink<'a> {
-    Memory(Memory),
-    File { file: &'a File, offset: usize },
-}
-
-#[derive(Clone, Copy)]
-pub struct Job<'a> {
-    pub from: Memory,
-    pub to: Sink<'a>,
-    pub bytes: usize,
-}
-
-#[derive(Clone, Copy)]
 pub struct Pace {
     pub label: &'static str,
     pub interruptible: bool,
-}
-
-impl Job<'_> {
-    fn device(&self) -> Option<u32> {
-        match self.to {
-            Sink::Memory(to) => self.from.device.or(to.device),
-            Sink::File { .. } => self.from.device,
-        }
-    }
-
-    /// The job cut wherever its destination crosses a multiple of `LOAD_BYTES`.
-    fn pieces(self) -> impl Iterator<Item = Self> {
-        let (Sink::Memory(Memory { address: start, .. }) | Sink::File { offset: start, .. }) =
-            self.to;
-        let cuts =
-            ((start + 1).next_multiple_of(LOAD_BYTES) - start..self.bytes).step_by(LOAD_BYTES);
-        [0].into_iter().chain(cuts).chain([self.bytes]).tuple_windows().map(move |(at, end)| Self {
-            from: Memory { address: self.from.address + at, ..self.from },
-            to: match self.to {
-                Sink::Memory(to) => Sink::Memory(Memory { address: start + at, ..to }),
-                Sink::File { file, .. } => Sink::File { file, offset: start + at },
-            },
-            bytes: end - at,
-        })
-    }
 }
 
 /// Runs every job, without the GIL. After an error or Ctrl-C the sources are untouched, and
@@ -84,9 +37,13 @@ pub unsafe fn copy(py: Python<'_>, jobs: &[Job<'_>], pace: Pace) -> PyResult<()>
     let progress = Progress::bytes(pace.label, jobs.iter().map(|job| job.bytes as u64).sum());
     let done = AtomicU64::new(0);
     for (device, jobs) in jobs.iter().into_group_map_by(|job| job.device()) {
+        let context = device.map(Context::enter).transpose()?;
+        let loads =
+            pack(jobs.into_iter().copied(), |address| context.as_ref()?.allocation_at(address));
+        drop(context);
         let shift = Shift {
             device,
-            loads: pack(jobs.into_iter().copied()),
+            loads,
             next: AtomicUsize::new(0),
             stopped: AtomicBool::new(false),
             done: &done,
@@ -97,31 +54,10 @@ pub unsafe fn copy(py: Python<'_>, jobs: &[Job<'_>], pace: Pace) -> PyResult<()>
     Ok(())
 }
 
-/// Small pieces travel together, so that they share one wait for the device.
-fn pack<'a>(jobs: impl Iterator<Item = Job<'a>>) -> Vec<Vec<Job<'a>>> {
-    let (mut loads, mut room) = (Vec::<Vec<Job<'a>>>::new(), 0);
-    for piece in jobs.flat_map(Job::pieces) {
-        match loads.last_mut().filter(|_| piece.bytes <= room) {
-            Some(load) => load.push(piece),
-            None => {
-                loads.push(vec![piece]);
-                room = LOAD_BYTES;
-            }
-        }
-        room -= piece.bytes;
-    }
-    // Writers to one file queue on its lock, so go across the files and not along each.
-    loads.sort_by_key(|load| match load[0].to {
-        Sink::File { offset, .. } => offset / LOAD_BYTES,
-        Sink::Memory(_) => 0,
-    });
-    loads
-}
-
 /// The work for one device.
 struct Shift<'a> {
     device: Option<u32>,
-    loads: Vec<Vec<Job<'a>>>,
+    loads: Vec<Vec<Piece<'a>>>,
     next: AtomicUsize,
     stopped: AtomicBool,
     done: &'a AtomicU64,
@@ -179,13 +115,13 @@ impl Shift<'_> {
     /// # Safety
     /// As for [`copy`].
     unsafe fn work(&self) -> Result<(), Error> {
-        let mut lane = Lane::open(self.device, LOAD_BYTES)?;
+        let mut lane = Lane::open(self.device)?;
         while let Some(load) =
             self.loads.get(self.next.fetch_add(1, Relaxed)).filter(|_| !self.stopped.load(Relaxed))
         {
-            // SAFETY: the caller vouches for the ranges, and `pack` keeps a load within a buffer.
+            // SAFETY: the caller vouches for the ranges.
             unsafe { lane.send(load) }?;
-            self.done.fetch_add(load.iter().map(|piece| piece.bytes as u64).sum(), Relaxed);
+            self.done.fetch_add(load.iter().map(|piece| piece.job.bytes as u64).sum(), Relaxed);
         }
         // SAFETY: as above.
         unsafe { lane.flush() }

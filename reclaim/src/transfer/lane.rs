@@ -8,7 +8,7 @@ use std::{io, mem, slice};
 
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 
-use super::{Job, Memory, Sink};
+use super::load::{Job, LOAD_BYTES, Piece, Route, Sink};
 use crate::gpu::driver::{self, Context, call};
 
 #[derive(Debug, thiserror::Error)]
@@ -27,24 +27,24 @@ pub struct Lane<'a> {
 }
 
 impl<'a> Lane<'a> {
-    pub fn open(device: Option<u32>, slot_bytes: usize) -> Result<Self, Error> {
+    pub fn open(device: Option<u32>) -> Result<Self, Error> {
         let context = device.map(Context::enter).transpose()?;
-        let slots = context
-            .iter()
-            .flat_map(|context| [Slot::new(context, slot_bytes), Slot::new(context, slot_bytes)])
-            .collect();
+        let slots =
+            context.iter().flat_map(|context| [Slot::new(context), Slot::new(context)]).collect();
         Ok(Self { slots, _context: context })
     }
 
     /// # Safety
-    /// The ranges must stay valid until the lane is dropped, and together fit one slot.
-    pub unsafe fn send(&mut self, load: &'a [Job<'a>]) -> Result<(), Error> {
+    /// The ranges must stay valid until the lane is dropped.
+    pub unsafe fn send(&mut self, load: &'a [Piece<'a>]) -> Result<(), Error> {
         self.slots.reverse();
         // SAFETY: the caller vouches for the ranges.
         unsafe {
             match self.slots.first_mut() {
                 Some(slot) => slot.finish().and_then(|()| slot.start(load)),
-                None => load.iter().try_for_each(|piece| deliver(piece.from.address, piece)),
+                None => {
+                    load.iter().try_for_each(|piece| deliver(piece.job.from.address, &piece.job))
+                }
             }
         }
     }
@@ -62,22 +62,22 @@ struct Slot<'a> {
     /// The buffer, if the driver would not pin one.
     pageable: Option<Vec<u8>>,
     stream: CUstream,
-    in_flight: &'a [Job<'a>],
+    in_flight: &'a [Piece<'a>],
 }
 
 impl<'a> Slot<'a> {
     /// On a full GPU either request may fail. The copy then goes on, more slowly, without it.
-    fn new(_: &Context, bytes: usize) -> Self {
+    fn new(_: &Context) -> Self {
         let (mut pinned, mut stream) = (null_mut(), null_mut());
         // SAFETY: the pointers are to locals, and a context is current.
         let (is_pinned, has_stream) = unsafe {
             let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
             (
-                call!(cuMemHostAlloc(&mut pinned, bytes, 0)).is_ok(),
+                call!(cuMemHostAlloc(&mut pinned, LOAD_BYTES, 0)).is_ok(),
                 call!(cuStreamCreate(&mut stream, flags)).is_ok(),
             )
         };
-        let mut pageable = (!is_pinned).then(|| vec![0; bytes]);
+        let mut pageable = (!is_pinned).then(|| vec![0; LOAD_BYTES]);
         let buffer =
             pageable.as_mut().map_or(pinned as usize, |buffer| buffer.as_mut_ptr() as usize);
         Self {
@@ -88,38 +88,35 @@ impl<'a> Slot<'a> {
         }
     }
 
-    /// Each piece, with its place in the buffer.
-    fn staged(&self, load: &'a [Job<'a>]) -> impl Iterator<Item = (usize, &'a Job<'a>)> + use<'a> {
-        load.iter()
-            .scan(self.buffer, |next, piece| Some((mem::replace(next, *next + piece.bytes), piece)))
-    }
-
     /// # Safety
     /// As for [`Lane::send`]; the slot must be idle.
-    unsafe fn start(&mut self, load: &'a [Job<'a>]) -> Result<(), Error> {
+    unsafe fn start(&mut self, load: &'a [Piece<'a>]) -> Result<(), Error> {
         self.in_flight = load;
-        for (staged, piece) in self.staged(load) {
-            let from = piece.from.address;
-            // SAFETY: the caller vouches for the ranges, and the buffer is ours while the slot is idle.
+        for run in load.chunk_by(|_, next| next.is_joined) {
+            let (first, last) = (&run[0], &run[run.len() - 1]);
+            let (staged, bytes) =
+                (self.buffer + first.staged, last.staged + last.job.bytes - first.staged);
+            // SAFETY: the caller vouches for the ranges, `pack` for the gaps between them, and the
+            // buffer is ours while the slot is idle.
             unsafe {
-                match (on_device(piece.to), piece.from.device) {
-                    (Some(to), Some(_)) => {
-                        call!(cuMemcpyAsync(to as u64, from as u64, piece.bytes, self.stream))
+                match first.job.route() {
+                    Route::OnHost => unreachable!("such a job gets a lane with no slots"),
+                    Route::OnGpu { from, to } => {
+                        call!(cuMemcpyAsync(to as u64, from as u64, bytes, self.stream))
                     }
-                    (None, _) => call!(cuMemcpyDtoHAsync_v2(
-                        staged as _,
-                        from as u64,
-                        piece.bytes,
-                        self.stream
-                    )),
-                    (Some(to), None) => {
-                        ptr::copy_nonoverlapping(from as *const u8, staged as *mut u8, piece.bytes);
-                        call!(cuMemcpyHtoDAsync_v2(
-                            to as u64,
-                            staged as _,
-                            piece.bytes,
-                            self.stream
-                        ))
+                    Route::FromGpu(from) => {
+                        call!(cuMemcpyDtoHAsync_v2(staged as _, from as u64, bytes, self.stream))
+                    }
+                    Route::ToGpu(to) => {
+                        for Piece { job, staged, .. } in run {
+                            let staged = (self.buffer + staged) as *mut u8;
+                            ptr::copy_nonoverlapping(
+                                job.from.address as *const u8,
+                                staged,
+                                job.bytes,
+                            );
+                        }
+                        call!(cuMemcpyHtoDAsync_v2(to as u64, staged as _, bytes, self.stream))
                     }
                 }?;
             }
@@ -131,11 +128,12 @@ impl<'a> Slot<'a> {
     /// As for [`Lane::send`].
     unsafe fn finish(&mut self) -> Result<(), Error> {
         let load = mem::take(&mut self.in_flight);
+        let mut arrived =
+            load.iter().filter(|piece| matches!(piece.job.route(), Route::FromGpu(_)));
         // SAFETY: after the wait, the buffer holds what `start` asked the device for.
         unsafe {
             call!(cuStreamSynchronize(self.stream))?;
-            let mut arrived = self.staged(load).filter(|(_, piece)| on_device(piece.to).is_none());
-            arrived.try_for_each(|(staged, piece)| deliver(staged, piece))
+            arrived.try_for_each(|piece| deliver(self.buffer + piece.staged, &piece.job))
         }
     }
 }
@@ -155,13 +153,6 @@ impl Drop for Slot<'_> {
     }
 }
 
-fn on_device(sink: Sink<'_>) -> Option<usize> {
-    match sink {
-        Sink::Memory(Memory { device: Some(_), address }) => Some(address),
-        _ => None,
-    }
-}
-
 /// Copies from RAM at `from` to the piece's destination, which is RAM or a file.
 ///
 /// # Safety
@@ -170,7 +161,7 @@ unsafe fn deliver(from: usize, piece: &Job<'_>) -> Result<(), Error> {
     // SAFETY: the caller vouches for the ranges, and a destination is always fresh memory.
     unsafe {
         match piece.to {
-            Sink::Memory(to) => {
+            Sink::Memory { at: to, .. } => {
                 ptr::copy_nonoverlapping(from as *const u8, to.address as *mut u8, piece.bytes)
             }
             Sink::File { file, offset } => file.write_all_at(

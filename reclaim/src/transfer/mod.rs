@@ -5,10 +5,12 @@ pub mod away;
 mod copy;
 pub mod disk;
 mod lane;
+mod load;
 pub mod pages;
 mod residence;
 mod shelves;
 
-pub use copy::{Job, Memory, Pace, Sink, copy};
+pub use copy::{Pace, copy};
+pub use load::{Job, Memory, Sink};
 pub use residence::Residence;
 pub use shelves::Shelves;

@@ -9,7 +9,8 @@ use pyo3::types::{IntoPyDict, PyDict};
 
 use super::Torch;
 use super::gate::Aliases;
-use crate::allocators::{MappedHostMemory, to_python};
+
+use crate::allocators::{MappedHostMemory, has_own_cache, to_python};
 use crate::place::Place;
 use crate::transfer::disk::Folder;
 use crate::transfer::{Memory, Shelves, Sink, pages};
@@ -35,7 +36,8 @@ pub struct Room<'py> {
 
 /// Room for a list of storages, all in one destination.
 pub enum Lodging<'py> {
-    Storages(Vec<Room<'py>>),
+    /// Each is padded to a multiple of `granule` bytes.
+    Storages { rooms: Vec<Room<'py>>, granule: usize },
     /// A file can be mapped only once it is written.
     Files(Vec<File>, Shelves),
 }
@@ -51,10 +53,13 @@ impl<'py> Lodging<'py> {
         let shelves = || Shelves::pack(sizes.iter().copied(), ALIGNMENT);
         match destination {
             Destination::Allocated(place) => {
-                allocate(torch, place, aliases, sizes).map(Self::Storages)
+                let is_padded = place.is_gpu() && has_own_cache(torch.module.py())?;
+                let granule = if is_padded { ALIGNMENT } else { 1 };
+                Ok(Self::Storages { rooms: allocate(torch, place, aliases, sizes)?, granule })
             }
             Destination::Mapped(device) => {
-                map_for_device(torch, device, sizes, &shelves()).map(Self::Storages)
+                let rooms = map_for_device(torch, device, sizes, &shelves())?;
+                Ok(Self::Storages { rooms, granule: ALIGNMENT })
             }
             Destination::File => {
                 let (folder, shelves) = (folder()?, shelves());
@@ -68,7 +73,9 @@ impl<'py> Lodging<'py> {
 
     pub fn sink(&self, index: usize) -> Sink<'_> {
         match self {
-            Self::Storages(storages) => Sink::Memory(storages[index].memory),
+            Self::Storages { rooms, granule } => {
+                Sink::Memory { at: rooms[index].memory, granule: *granule }
+            }
             Self::Files(files, shelves) => {
                 Sink::File { file: &files[shelves.spots[index].0], offset: shelves.spots[index].1 }
             }
@@ -78,7 +85,7 @@ impl<'py> Lodging<'py> {
     /// Call once the copy is complete.
     pub fn into_storages(self, torch: &Torch<'py>, sizes: &[usize]) -> PyResult<Vec<Room<'py>>> {
         let (files, shelves) = match self {
-            Self::Storages(storages) => return Ok(storages),
+            Self::Storages { rooms, .. } => return Ok(rooms),
             Self::Files(files, shelves) => (files, shelves),
         };
         let py = torch.module.py();

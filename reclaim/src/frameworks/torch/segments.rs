@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use vramreclaim_allocator::segments as ledger;
 
 use super::api::started_cuda;
+use crate::allocators::has_own_cache;
 use crate::frameworks::{Caution, Overhead, Usage, buffers_of};
 use crate::heap::Node;
 use crate::place::{Amounts, MIB, Place};
@@ -51,11 +52,12 @@ impl Block {
 
 /// `None` if torch has not started, or is not using its own cache.
 pub fn segments(py: Python<'_>) -> PyResult<Option<Vec<Segment>>> {
-    let Some(cuda) = started_cuda(py)? else { return Ok(None) };
-    if cuda.call_method0("get_allocator_backend")?.extract::<String>()? != "native" {
-        return Ok(None);
+    match started_cuda(py)? {
+        Some(cuda) if has_own_cache(py)? => {
+            cuda.call_method0("memory_snapshot")?.extract().map(Some)
+        }
+        _ => Ok(None),
     }
-    cuda.call_method0("memory_snapshot")?.extract().map(Some)
 }
 
 /// Under `use_allocator`, torch counts host memory as the GPU's. This puts it under the host.

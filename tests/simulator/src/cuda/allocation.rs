@@ -33,6 +33,13 @@ entry_points! {
         let found = machine.memory.containing(address, bytes);
         require(found.is_some_and(|memory| memory.kind == Kind::Managed), INVALID_VALUE)?;
     }
+    fn cuMemGetAddressRange_v2(machine, start: Out<usize>, bytes: Out<usize>, address: usize) {
+        machine.current()?;
+        let size = machine.memory.containing(address, 1).ok_or(INVALID_VALUE)?.bytes;
+        let mut starts = machine.memory.allocations.range(..=address);
+        start.set(*starts.next_back().ok_or(INVALID_VALUE)?.0)?;
+        bytes.set(size)?;
+    }
     fn cuMemFree_v2(machine, address: usize) {
         machine.finish(None)?;
         let accepts = |kind| matches!(kind, Kind::Device | Kind::Managed | Kind::Pooled(_));

@@ -1,0 +1,145 @@
+//! Cuts copies into loads that fill one buffer each, and joins those that lie side by side.
+
+use std::fs::File;
+use std::ops::Range;
+
+use itertools::Itertools;
+
+/// One huge page, so that no two threads fault the same one.
+pub const LOAD_BYTES: usize = 2 << 20;
+/// Reading past this much of someone else's memory is quicker than another call to the driver.
+const WIDEST_READ_GAP: usize = 16 << 10;
+
+#[derive(Clone, Copy)]
+pub struct Memory {
+    /// The GPU that must do the reading or writing; `None` for ordinary RAM.
+    pub device: Option<u32>,
+    pub address: usize,
+}
+
+#[derive(Clone, Copy)]
+pub enum Sink<'a> {
+    /// What follows the copy, up to the next multiple of `granule`, is padding that may be written.
+    Memory {
+        at: Memory,
+        granule: usize,
+    },
+    File {
+        file: &'a File,
+        offset: usize,
+    },
+}
+
+#[derive(Clone, Copy)]
+pub struct Job<'a> {
+    pub from: Memory,
+    pub to: Sink<'a>,
+    pub bytes: usize,
+}
+
+/// Which way a job crosses the bus, with its addresses on the GPU.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Route {
+    OnHost,
+    FromGpu(usize),
+    ToGpu(usize),
+    OnGpu { from: usize, to: usize },
+}
+
+/// A job, or a part of one, that fits a buffer.
+pub struct Piece<'a> {
+    pub job: Job<'a>,
+    /// Its offset in the buffer.
+    pub staged: usize,
+    /// Whether it shares a driver call with the piece before, and so is as far from that piece in
+    /// the buffer as on the GPU.
+    pub is_joined: bool,
+}
+
+impl Job<'_> {
+    pub fn device(&self) -> Option<u32> {
+        match self.to {
+            Sink::Memory { at, .. } => self.from.device.or(at.device),
+            Sink::File { .. } => self.from.device,
+        }
+    }
+
+    pub fn route(&self) -> Route {
+        let from = self.from.device.map(|_| self.from.address);
+        let to = match self.to {
+            Sink::Memory { at, .. } => at.device.map(|_| at.address),
+            Sink::File { .. } => None,
+        };
+        match (from, to) {
+            (None, None) => Route::OnHost,
+            (Some(from), None) => Route::FromGpu(from),
+            (None, Some(to)) => Route::ToGpu(to),
+            (Some(from), Some(to)) => Route::OnGpu { from, to },
+        }
+    }
+
+    /// The job cut wherever its destination crosses a multiple of `LOAD_BYTES`.
+    fn parts(self) -> impl Iterator<Item = Self> {
+        let (Sink::Memory { at: Memory { address: start, .. }, .. }
+        | Sink::File { offset: start, .. }) = self.to;
+        let cuts =
+            ((start + 1).next_multiple_of(LOAD_BYTES) - start..self.bytes).step_by(LOAD_BYTES);
+        let part = move |(done, end)| Self {
+            from: Memory { address: self.from.address + done, ..self.from },
+            to: match self.to {
+                Sink::Memory { at, granule } => {
+                    Sink::Memory { at: Memory { address: start + done, ..at }, granule }
+                }
+                Sink::File { file, .. } => Sink::File { file, offset: start + done },
+            },
+            bytes: end - done,
+        };
+        [0].into_iter().chain(cuts).chain([self.bytes]).tuple_windows().map(part)
+    }
+
+    /// The GPU's memory from the start of this job to the end of `next`, if one call may cover it.
+    fn span_with(&self, next: &Self) -> Option<Range<usize>> {
+        let (start, widest_gap, next_start) = match (self.route(), next.route(), self.to) {
+            (Route::FromGpu(start), Route::FromGpu(next), _) => (start, WIDEST_READ_GAP, next),
+            (Route::ToGpu(start), Route::ToGpu(next), Sink::Memory { granule, .. }) => {
+                let end = start + self.bytes;
+                (start, end.next_multiple_of(granule) - end, next)
+            }
+            _ => return None,
+        };
+        let gap = next_start.checked_sub(start + self.bytes)?;
+        (gap <= widest_gap).then_some(start..next_start + next.bytes)
+    }
+}
+
+/// The driver refuses a copy that leaves an allocation, so `allocation_at` gives their bounds.
+pub fn pack<'a>(
+    jobs: impl Iterator<Item = Job<'a>>,
+    allocation_at: impl Fn(usize) -> Option<Range<usize>>,
+) -> Vec<Vec<Piece<'a>>> {
+    let mut allocation = 0..0;
+    let mut joined_offset = |last: &Piece<'_>, job: &Job<'_>| {
+        let span = last.job.span_with(job).filter(|span| last.staged + span.len() <= LOAD_BYTES)?;
+        if !allocation.contains(&span.start) {
+            allocation = allocation_at(span.start)?;
+        }
+        (span.end <= allocation.end).then(|| last.staged + span.len() - job.bytes)
+    };
+
+    let mut loads = Vec::<Vec<Piece<'a>>>::new();
+    for job in jobs.sorted_by_key(Job::route).flat_map(Job::parts) {
+        let last = loads.last().and_then(|load| load.last());
+        let joined = last.and_then(|last| joined_offset(last, &job));
+        let staged = joined.or(last.map(|last| last.staged + last.job.bytes));
+        match staged.filter(|staged| staged + job.bytes <= LOAD_BYTES).zip(loads.last_mut()) {
+            Some((staged, load)) => load.push(Piece { job, staged, is_joined: joined.is_some() }),
+            None => loads.push(vec![Piece { job, staged: 0, is_joined: false }]),
+        }
+    }
+    // Writers to one file queue on its lock, so go across the files and not along each.
+    loads.sort_by_key(|load| match load[0].job.to {
+        Sink::File { offset, .. } => offset / LOAD_BYTES,
+        Sink::Memory { .. } => 0,
+    });
+    loads
+}
