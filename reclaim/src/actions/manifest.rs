@@ -20,7 +20,7 @@ use crate::transfer::away::SPILLED;
 
 /// Which buffers a move is about.
 pub struct Order<'a> {
-    pub wants: &'a dyn Fn(&Buffer) -> bool,
+    pub wants: &'a dyn Fn(Buffer) -> bool,
     /// Whether to leave alone what another model shares, as that model would stop working.
     pub spares_other_models: bool,
     pub force: bool,
@@ -58,7 +58,7 @@ impl<'py> Manifest<'py> {
             None => Self::of(&run.survey(targets)?, torch, targets, order)?,
         };
         for (reason, buffer) in manifest.skipped.drain(..) {
-            run.report.skip(reason, Some(&buffer));
+            run.report.skip(reason, Some(buffer));
         }
         run.report.affected = std::mem::take(&mut manifest.affected);
         Ok(manifest)
@@ -157,7 +157,7 @@ impl<'py> Manifest<'py> {
     }
 
     fn skip(&mut self, survey: &Survey<'_>, node: Node, reason: String) {
-        self.skipped.extend(survey.heap.buffer(node).map(|buffer| (reason, buffer.clone())));
+        self.skipped.extend(survey.heap.buffer(node).map(|buffer| (reason, buffer)));
     }
 
     /// A line for each place that the cargo is bound for.

@@ -97,7 +97,7 @@ impl Move {
             return run.finish();
         }
         let torch = Torch::if_imported(py)?;
-        let wants = |buffer: &Buffer| self.wants(buffer, !targets.is_empty());
+        let wants = |buffer: Buffer| self.wants(buffer, !targets.is_empty());
         let order = Order { wants: &wants, spares_other_models: self != Self::Restore, force };
         let mut manifest = Manifest::draw_up(&mut run, torch.as_ref(), &targets, &order)?;
         self.choose_destinations(&mut manifest)?;
@@ -138,7 +138,7 @@ impl Move {
         run.finish()
     }
 
-    fn wants(self, buffer: &Buffer, is_named: bool) -> bool {
+    fn wants(self, buffer: Buffer, is_named: bool) -> bool {
         match self {
             Self::ParkAnywhere | Self::ParkInRam => {
                 buffer.place.is_gpu() || buffer.away == Some(SPILLED)

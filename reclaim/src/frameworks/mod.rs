@@ -216,7 +216,7 @@ pub fn ask<T>(
 pub fn buffers_of<'a>(
     survey: &'a Survey<'_>,
     module: &'a str,
-) -> impl Iterator<Item = (Node, &'a Buffer)> {
+) -> impl Iterator<Item = (Node, Buffer)> {
     survey.heap.buffers().filter(move |&(node, _)| {
         survey.heap.kind(node).is_some_and(|kind| kind.starts_with(module))
     })

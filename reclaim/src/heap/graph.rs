@@ -1,18 +1,24 @@
-//! Edges in compressed rows: four bytes a node and four an edge.
+//! Edges in compressed rows: four bytes a node, and four or five an edge.
+
+use std::ops::Range;
 
 use fixedbitset::FixedBitSet;
 
 pub type Node = u32;
+/// Zero stands for none.
+pub type Label = u8;
 
 pub struct Adjacency {
     /// Row `n` is `targets[starts[n]..starts[n + 1]]`.
     starts: Vec<u32>,
     targets: Vec<Node>,
+    /// Beside `targets`. It may end early.
+    labels: Vec<Label>,
 }
 
 impl Adjacency {
     pub fn new() -> Self {
-        Self { starts: vec![0], targets: Vec::new() }
+        Self { starts: vec![0], targets: Vec::new(), labels: Vec::new() }
     }
 
     pub fn rows(&self) -> usize {
@@ -28,19 +34,45 @@ impl Adjacency {
         self.targets.push(target);
     }
 
+    pub fn push_labelled(&mut self, target: Node, label: Label) {
+        self.labels.resize(self.edges(), 0);
+        self.labels.push(label);
+        self.push(target);
+    }
+
     pub fn end_row(&mut self) {
         self.starts.push(self.targets.len() as u32);
     }
 
     pub fn of(&self, node: Node) -> &[Node] {
-        &self.targets[self.starts[node as usize] as usize..self.starts[node as usize + 1] as usize]
+        &self.targets[self.row(node)]
     }
 
-    pub fn replace_last_edge(&mut self, node: Node, target: Node) {
-        self.targets[self.starts[node as usize + 1] as usize - 1] = target;
+    /// The edges out of `node` that have a label.
+    pub fn labelled(&self, node: Node) -> impl Iterator<Item = (Node, Label)> + '_ {
+        let labels = self.labels.get(self.row(node).start..).unwrap_or_default();
+        self.of(node).iter().copied().zip(labels.iter().copied()).filter(|edge| edge.1 != 0)
     }
 
-    /// The same edges turned round. Each row comes out sorted.
+    /// Adds each `(source, target)` as the last edge of its row, by moving the later rows along.
+    /// No two may have one source.
+    pub fn append(&mut self, mut edges: Vec<(Node, Node)>) {
+        edges.sort_unstable();
+        let (mut end, mut last_row) = (self.edges(), self.rows());
+        self.targets.resize(end + edges.len(), 0);
+        self.labels.resize(end + edges.len(), 0);
+        for (earlier, &(source, target)) in edges.iter().enumerate().rev() {
+            let later_rows = source as usize + 1..=last_row;
+            let at = self.row(source).end;
+            self.targets.copy_within(at..end, at + earlier + 1);
+            self.labels.copy_within(at..end, at + earlier + 1);
+            (self.targets[at + earlier], self.labels[at + earlier]) = (target, 0);
+            self.starts[later_rows].iter_mut().for_each(|start| *start += earlier as u32 + 1);
+            (end, last_row) = (at, source as usize);
+        }
+    }
+
+    /// The same edges turned round, without labels. Each row comes out sorted.
     pub fn reversed(&self) -> Self {
         // Counts sit two places late, so that filling the rows leaves each start where it belongs.
         let mut starts = vec![0u32; self.rows() + 2];
@@ -59,7 +91,7 @@ impl Adjacency {
             }
         }
         starts.pop();
-        Self { starts, targets }
+        Self { starts, targets, labels: Vec::new() }
     }
 
     pub fn reachable(
@@ -67,13 +99,19 @@ impl Adjacency {
         from: impl Iterator<Item = Node>,
         enters: impl Fn(Node) -> bool,
     ) -> FixedBitSet {
-        let mut seen = FixedBitSet::with_capacity(self.rows());
-        let mut pending: Vec<Node> = from.filter(|&node| !seen.put(node as usize)).collect();
-        while let Some(node) = pending.pop() {
-            pending.extend(
-                self.of(node).iter().filter(|&&next| enters(next) && !seen.put(next as usize)),
-            );
+        let (mut seen, mut pending) = (FixedBitSet::with_capacity(self.rows()), Vec::new());
+        for start in from {
+            pending.extend((!seen.put(start as usize)).then_some(start));
+            while let Some(node) = pending.pop() {
+                pending.extend(
+                    self.of(node).iter().filter(|&&next| enters(next) && !seen.put(next as usize)),
+                );
+            }
         }
         seen
+    }
+
+    fn row(&self, node: Node) -> Range<usize> {
+        self.starts[node as usize] as usize..self.starts[node as usize + 1] as usize
     }
 }

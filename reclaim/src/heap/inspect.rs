@@ -26,7 +26,7 @@ pub struct Link {
 }
 
 /// A range of memory that lives as long as the object that declares it.
-#[derive(Clone, Debug)]
+#[derive(Clone, Copy, Debug)]
 pub struct Buffer {
     pub place: Place,
     /// Zero if unknown; the buffer is then never matched with another.

@@ -1,9 +1,9 @@
 //! The object graph: who reaches which buffer. It knows no framework and no shell.
 
+mod buffers;
 mod graph;
 mod index;
 mod inspect;
-mod overlap;
 mod ownership;
 mod path;
 pub mod raw;
@@ -11,9 +11,14 @@ pub mod reflect;
 mod tree;
 mod walk;
 
+use std::cell::OnceCell;
+
 use fixedbitset::FixedBitSet;
+use itertools::Itertools;
+use memchr::memchr_iter;
 use pyo3::prelude::*;
 
+use buffers::Buffers;
 use graph::Adjacency;
 pub use graph::Node;
 pub use inspect::{Buffer, Findings, Inspector, Kind, Link, Marker, Pattern};
@@ -22,21 +27,22 @@ pub use path::{branches, describe};
 pub use tree::Tree;
 pub use walk::Walk;
 
-/// A finished walk. It keeps every object it saw alive, so drop it before collecting.
+/// What a [`Walk`] has found. It keeps every object it saw alive, so drop it before collecting.
 pub struct Heap<'py> {
+    /// Each is tagged with its place in `kinds`, plus one.
     objects: raw::Objects<'py>,
+    kinds: Vec<Kind>,
     /// Nodes below this number are boundaries: no edge leads into them.
     boundaries: Node,
+    /// An edge that an inspector added is labelled with its place in `links`, plus one.
     forward: Adjacency,
-    backward: Adjacency,
+    links: Vec<&'static Link>,
+    buffers: Buffers,
     reaches_buffer: FixedBitSet,
-    has_kind: FixedBitSet,
-    // Each of these is sorted by its first field.
-    buffers: Vec<(Node, Buffer)>,
-    kinds: Vec<(Node, Kind)>,
-    links: Vec<(Node, Node, &'static Link)>,
+    // These two are sorted, and have a node once for each reference.
     stack_references: Vec<Node>,
-    natively_held: Vec<Node>,
+    natively_held: OnceCell<Vec<Node>>,
+    backward: OnceCell<Adjacency>,
 }
 
 impl<'py> Heap<'py> {
@@ -61,7 +67,16 @@ impl<'py> Heap<'py> {
     }
 
     pub fn parents(&self, node: Node) -> &[Node] {
-        self.backward.of(node)
+        self.backward().of(node)
+    }
+
+    /// Makes room for other work. They are found again if they are asked for.
+    pub fn forget_parents(&mut self) {
+        self.backward.take();
+    }
+
+    fn backward(&self) -> &Adjacency {
+        self.backward.get_or_init(|| self.forward.reversed())
     }
 
     pub fn is_boundary(&self, node: Node) -> bool {
@@ -93,29 +108,22 @@ impl<'py> Heap<'py> {
     }
 
     /// Every buffer, once: one that lies inside another is an ordinary node that leads to it.
-    pub fn buffers(&self) -> impl Iterator<Item = (Node, &Buffer)> {
-        self.buffers.iter().map(|(node, buffer)| (*node, buffer))
+    pub fn buffers(&self) -> impl Iterator<Item = (Node, Buffer)> + '_ {
+        self.buffers.iter()
     }
 
-    pub fn buffer(&self, node: Node) -> Option<&Buffer> {
-        if !self.has_kind.contains(node as usize) {
-            return None;
-        }
-        let found = self.buffers.binary_search_by_key(&node, |entry| entry.0);
-        found.ok().map(|at| &self.buffers[at].1)
+    pub fn buffer(&self, node: Node) -> Option<Buffer> {
+        self.kind(node).and_then(|_| self.buffers.get(node))
     }
 
     /// The node's own buffer, or the one that it lies inside.
-    pub fn enclosing_buffer(&self, node: Node) -> Option<&Buffer> {
+    pub fn enclosing_buffer(&self, node: Node) -> Option<Buffer> {
         self.buffer(node).or_else(|| self.buffer(*self.children(node).last()?))
     }
 
     pub fn kind(&self, node: Node) -> Option<Kind> {
-        if !self.has_kind.contains(node as usize) {
-            return None;
-        }
-        let found = self.kinds.binary_search_by_key(&node, |entry| entry.0);
-        found.ok().map(|at| self.kinds[at].1)
+        let tag = self.objects.tags()[node as usize];
+        Some(self.kinds[usize::from(tag.checked_sub(1)?)])
     }
 
     pub fn is(&self, node: Node, kind: Kind) -> bool {
@@ -123,16 +131,14 @@ impl<'py> Heap<'py> {
     }
 
     pub fn all(&self, kind: Kind) -> impl Iterator<Item = Node> + '_ {
-        self.kinds.iter().filter(move |entry| entry.1 == kind).map(|entry| entry.0)
+        let tags = self.kinds.iter().zip(1..).filter(move |known| *known.0 == kind);
+        tags.flat_map(|(_, tag)| memchr_iter(tag, self.objects.tags())).map(|node| node as Node)
     }
 
     /// The edges out of `node` that an inspector added.
     pub fn links(&self, node: Node) -> impl Iterator<Item = (Node, &'static Link)> + '_ {
-        let first = self.links.partition_point(|link| link.0 < node);
-        self.links[first..]
-            .iter()
-            .take_while(move |link| link.0 == node)
-            .map(|link| (link.1, link.2))
+        let edges = self.kind(node).map(|_| self.forward.labelled(node)).into_iter().flatten();
+        edges.map(|(target, label)| (target, self.links[usize::from(label) - 1]))
     }
 
     pub fn linked(&self, node: Node, wanted: &Link) -> Option<Node> {
@@ -141,7 +147,15 @@ impl<'py> Heap<'py> {
 
     /// How many edges into `node` stand for a reference that native code counts.
     pub fn native_references(&self, node: Node) -> usize {
-        occurrences(&self.natively_held, node)
+        let find = || {
+            let links = (0..self.len() as Node).flat_map(|node| self.links(node));
+            links
+                .filter(|(_, link)| link.native)
+                .map(|(target, _)| target)
+                .sorted_unstable()
+                .collect()
+        };
+        occurrences(self.natively_held.get_or_init(find), node)
     }
 
     /// The object's reference count, less the walk's own, the stacks' and one for each edge into it.

@@ -1,17 +1,16 @@
 //! Puts a holder's [`Tree`] into a few words: `losses[0..311] -> autograd graph`.
 
-use std::cmp::Reverse;
-
+use fixedbitset::FixedBitSet;
 use indexmap::IndexMap;
-use itertools::Itertools;
+use itertools::{Either, Itertools};
 use pyo3::exceptions::PyBaseException;
 use pyo3::prelude::*;
+use pyo3::types::iter::{BoundListIterator, BoundTupleIterator};
 use pyo3::types::{PyDict, PyFunction, PyInt, PyList, PyString, PyTraceback, PyTuple, PyType};
-use rustc_hash::FxHashSet;
 
 use super::reflect::{ancestry, class_name, function_name, is_frame, locals, text, type_attribute};
 use super::tree::LONGEST_SPINE;
-use super::{Heap, Kind, Tree, raw};
+use super::{Heap, Kind, Node, Tree, raw};
 
 /// A path follows one child as long as that child has this share of the bytes.
 const DOMINANT_PERCENT: u64 = 75;
@@ -53,9 +52,7 @@ pub fn branches(
         |pair: &[usize]| tree.bytes(pair[1]) * 100 < tree.bytes(pair[0]) * UNDIVIDED_PERCENT;
     let Some(depth) = spine.windows(2).position(divides) else { return Vec::new() };
     let mut found: IndexMap<String, u64> = IndexMap::new();
-    for child in (tree.children(spine[depth]).filter(|&child| tree.bytes(child) > 0))
-        .k_smallest_by_key(DESCRIBED_BRANCHES, |&child| (Reverse(tree.bytes(child)), child))
-    {
+    for child in tree.heaviest_few(spine[depth], DESCRIBED_BRANCHES) {
         let branch = spine[..=depth].iter().copied().chain(tree.spine(child)).collect_vec();
         let path = describe_spine(heap, tree, &branch, depth + 1, start, opaque);
         *found.entry(path).or_default() += tree.bytes(child);
@@ -119,14 +116,14 @@ fn describe_spine(
     }
     if fork.is_some() && whole.is_none() {
         let at = trunk[steps];
-        let branches: Vec<usize> = (tree.children(at).filter(|&child| tree.bytes(child) > 0))
-            .sorted_by_key(|&child| Reverse(tree.bytes(child)))
-            .collect();
-        if let Some(range) = index_range(object(at), branches.iter().map(|&child| object(child))) {
+        let branches = || tree.children(at).filter(|&child| tree.bytes(child) > 0);
+        if let Some(range) =
+            index_range(heap, object(at), branches().map(|child| tree.nodes()[child]))
+        {
             path.push_str(&range);
         } else {
-            let listed = branches.iter().take(LISTED_BRANCHES).map(|&child| step_to(steps, child));
-            append(&mut path, merged(listed, branches.len() > LISTED_BRANCHES));
+            let listed = tree.heaviest_few(at, LISTED_BRANCHES).map(|child| step_to(steps, child));
+            append(&mut path, merged(listed, branches().nth(LISTED_BRANCHES).is_some()));
         }
     }
     if fork.is_none() && named.len() >= LONGEST_SPINE {
@@ -185,23 +182,25 @@ fn is_namespace_of(owner: &Bound<'_, PyAny>, object: &Bound<'_, PyAny>) -> bool 
 
 fn items<'py>(
     sequence: &Bound<'py, PyAny>,
-) -> Option<Box<dyn Iterator<Item = Bound<'py, PyAny>> + 'py>> {
+) -> Option<Either<BoundListIterator<'py>, BoundTupleIterator<'py>>> {
     match (sequence.cast::<PyList>(), sequence.cast::<PyTuple>()) {
-        (Ok(list), _) => Some(Box::new(list.iter())),
-        (_, Ok(tuple)) => Some(Box::new(tuple.iter())),
+        (Ok(list), _) => Some(Either::Left(list.iter())),
+        (_, Ok(tuple)) => Some(Either::Right(tuple.iter())),
         _ => None,
     }
 }
 
-fn index_range<'a, 'py: 'a>(
-    sequence: &Bound<'py, PyAny>,
-    wanted: impl Iterator<Item = &'a Bound<'py, PyAny>>,
+fn index_range(
+    heap: &Heap<'_>,
+    sequence: &Bound<'_, PyAny>,
+    wanted: impl Iterator<Item = Node>,
 ) -> Option<String> {
     let items = items(sequence)?;
-    let wanted: FxHashSet<_> = wanted.map(Bound::as_ptr).collect();
-    let (first, last) =
-        items.positions(|item| wanted.contains(&item.as_ptr())).minmax().into_option()?;
-    Some(format!("[{first}..{last}]"))
+    let wanted: FixedBitSet = wanted.map(|node| node as usize).collect();
+    let is_wanted = |item| heap.node_of(&item).is_some_and(|node| wanted.contains(node as usize));
+    let mut positions = items.positions(is_wanted);
+    let first = positions.next()?;
+    Some(format!("[{first}..{}]", positions.next_back().unwrap_or(first)))
 }
 
 fn step<'py>(

@@ -19,6 +19,8 @@ const LOOKAHEAD: usize = 32;
 const STRIDE: usize = 256;
 const GC_HEADER_BYTES: usize = 16;
 
+/// Says which pattern an object matched; zero if none did.
+pub type Tag = u8;
 type Pointer = *mut ffi::PyObject;
 
 #[derive(Clone, Copy)]
@@ -26,18 +28,18 @@ struct Class {
     traverse: Option<ffi::traverseproc>,
     /// Set where only some instances may be traversed, as with `type`.
     is_gc: Option<ffi::inquiry>,
-    pattern: Option<u16>,
+    tag: Tag,
 }
 
 impl Class {
     /// Where the object is indexed; `None` for a leaf, which can neither hold nor be a buffer.
     #[inline]
     fn key(self, object: Pointer) -> Option<usize> {
-        match (self.traverse, self.pattern) {
+        match (self.traverse, self.tag) {
             (Some(_), _) => Some(object.addr()),
             // Offset as if it had a collector's header too, which keeps neighbours a granule apart.
-            (None, Some(_)) => Some(object.addr() + GC_HEADER_BYTES),
-            (None, None) => None,
+            (None, 1..) => Some(object.addr() + GC_HEADER_BYTES),
+            (None, 0) => None,
         }
     }
 }
@@ -45,27 +47,26 @@ impl Class {
 struct Located {
     object: Pointer,
     position: usize,
-    pattern: Option<u16>,
+    tag: Tag,
 }
 
 /// The objects seen so far, numbered in order of discovery, with a strong reference to each.
 pub struct Objects<'py> {
     py: Python<'py>,
     list: Vec<Bound<'py, PyAny>>,
+    tags: Vec<Tag>,
     index: AddressIndex,
-    patterns: Vec<Pattern<'py>>,
+    patterns: Vec<(Pattern<'py>, Tag)>,
     classes: FxHashMap<usize, Class>,
     /// Keeps the addresses in `classes` from being reused.
     types: Vec<Bound<'py, PyAny>>,
     referents: Vec<Pointer>,
-    /// New nodes that match a pattern, with the pattern's position.
-    pub claimed: Vec<(Node, usize)>,
 }
 
 impl<'py> Objects<'py> {
-    pub fn new(py: Python<'py>, patterns: Vec<Pattern<'py>>) -> Self {
-        let (list, index, classes, types, referents, claimed) = Default::default();
-        Self { py, list, index, patterns, classes, types, referents, claimed }
+    pub fn new(py: Python<'py>, patterns: Vec<(Pattern<'py>, Tag)>) -> Self {
+        let (list, tags, index, classes, types, referents) = Default::default();
+        Self { py, list, tags, index, patterns, classes, types, referents }
     }
 
     pub fn py(&self) -> Python<'py> {
@@ -74,6 +75,10 @@ impl<'py> Objects<'py> {
 
     pub fn len(&self) -> usize {
         self.list.len()
+    }
+
+    pub fn tags(&self) -> &[Tag] {
+        &self.tags
     }
 
     pub fn index_bytes(&self) -> usize {
@@ -128,21 +133,14 @@ impl<'py> Objects<'py> {
     ///
     /// Tuples are left to be reached through their holders: a thread may be paused in the middle
     /// of building one, and would fail if it woke to find a second reference to it.
-    pub fn intern_rest(
-        &mut self,
-        everything: &Bound<'py, pyo3::types::PyList>,
-        skipped_patterns: &[bool],
-    ) {
+    pub fn intern_rest(&mut self, everything: &Bound<'py, pyo3::types::PyList>, skipped: &[Tag]) {
         for at in 0..everything.len() {
             // SAFETY: `at` is in range, and the list keeps the item alive as no Python code runs.
             unsafe {
                 let object = ffi::PyList_GetItem(everything.as_ptr(), at as ffi::Py_ssize_t);
                 if self.index.get(object.addr()).is_none()
                     && ffi::PyTuple_CheckExact(object) == 0
-                    && self
-                        .class_of(object)
-                        .pattern
-                        .is_none_or(|pattern| !skipped_patterns[usize::from(pattern)])
+                    && !skipped.contains(&self.class_of(object).tag)
                 {
                     self.intern_pointer(object);
                 }
@@ -190,19 +188,19 @@ impl<'py> Objects<'py> {
         let class = unsafe { self.class_of(object) };
         let position = self.index.position(class.key(object)?);
         prefetch(Some(self.index.slot(position).cast_mut().cast()));
-        Some(Located { object, position, pattern: class.pattern })
+        Some(Located { object, position, tag: class.tag })
     }
 
     /// # Safety
     /// The object must still be alive.
     #[inline(always)]
-    unsafe fn number(&mut self, Located { object, position, pattern }: Located) -> Node {
+    unsafe fn number(&mut self, Located { object, position, tag }: Located) -> Node {
         let next = self.list.len() as Node;
         let node = self.index.get_or_insert(position, next);
         if node == next {
             // SAFETY: the caller vouches for `object`; this takes a reference of our own.
             self.list.push(unsafe { Bound::from_borrowed_ptr(self.py, object) });
-            self.claimed.extend(pattern.map(|pattern| (node, pattern.into())));
+            self.tags.push(tag);
         }
         node
     }
@@ -226,7 +224,7 @@ impl<'py> Objects<'py> {
         // converted to the signature that CPython gives it.
         unsafe {
             let traverse_of = |ty| ffi::PyType_GetSlot(ty, ffi::Py_tp_traverse);
-            let pattern = self.patterns.iter().position(|pattern| match pattern {
+            let matched = self.patterns.iter().find(|(pattern, _)| match pattern {
                 Pattern::Subclass(base) => ffi::PyType_IsSubtype(ty, base.as_type_ptr()) != 0,
                 Pattern::Sibling(other) => {
                     !traverse_of(ty).is_null()
@@ -241,7 +239,7 @@ impl<'py> Objects<'py> {
                     ty,
                     ffi::Py_tp_is_gc,
                 )),
-                pattern: pattern.map(|position| position as u16),
+                tag: matched.map_or(0, |pattern| pattern.1),
             };
             self.types.push(Bound::from_borrowed_ptr(self.py, ty.cast()));
             self.classes.insert(ty.addr(), class);

@@ -1,8 +1,10 @@
 //! The shortest paths from one holder to all it reaches, weighted by the bytes below each node.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use fixedbitset::FixedBitSet;
+use itertools::Itertools;
 
 use super::{Buffer, Heap, Node, Ownership};
 
@@ -23,7 +25,7 @@ impl Tree {
         heap: &Heap<'_>,
         ownership: &Ownership,
         roots: impl IntoIterator<Item = Node>,
-        counts: impl Fn(Node, &Buffer) -> bool,
+        counts: impl Fn(Node, Buffer) -> bool,
     ) -> Self {
         let mut seen = FixedBitSet::with_capacity(heap.len());
         let mut nodes: Vec<Node> = roots
@@ -41,7 +43,9 @@ impl Tree {
         }
 
         let own_bytes = |&node: &Node| {
-            heap.buffer(node).filter(|buffer| counts(node, buffer)).map_or(0, |buffer| buffer.bytes)
+            heap.buffer(node)
+                .filter(|&buffer| counts(node, buffer))
+                .map_or(0, |buffer| buffer.bytes)
         };
         let mut bytes: Vec<u64> = nodes.iter().map(own_bytes).collect();
         for (at, &parent) in parents.iter().enumerate().rev().filter(|entry| *entry.1 > 0) {
@@ -66,12 +70,23 @@ impl Tree {
         self.with_parent(0)
     }
 
+    /// Of a position that is not a root.
+    pub fn parent(&self, at: usize) -> usize {
+        self.parents[at] as usize - 1
+    }
+
     pub fn children(&self, at: usize) -> Range<usize> {
         self.with_parent(at as u32 + 1)
     }
 
     pub fn heaviest(&self, among: Range<usize>) -> Option<usize> {
         among.rev().max_by_key(|&at| self.bytes[at]).filter(|&at| self.bytes[at] > 0)
+    }
+
+    /// Up to `count` children that have weight, the heaviest first.
+    pub fn heaviest_few(&self, at: usize, count: usize) -> impl Iterator<Item = usize> + use<> {
+        let weighty = self.children(at).filter(|&child| self.bytes[child] > 0);
+        weighty.k_smallest_by_key(count, |&child| (Reverse(self.bytes[child]), child))
     }
 
     /// The positions from `at` towards a buffer, by the heaviest child each time.

@@ -1,6 +1,6 @@
 //! The breadth-first walk that turns Python's heap into a [`Heap`].
 
-use std::mem;
+use std::ops::Range;
 
 use bytesize::ByteSize;
 use itertools::Itertools;
@@ -8,9 +8,9 @@ use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
-use super::graph::Adjacency;
-use super::raw::Objects;
-use super::{Buffer, Findings, Heap, Inspector, Kind, Link, Node, overlap};
+use super::graph::{Adjacency, Label};
+use super::raw::{Objects, Tag};
+use super::{Findings, Heap, Inspector, Link, Node};
 use crate::error::{ReclaimError, survivable};
 use crate::progress::Progress;
 
@@ -18,24 +18,18 @@ use crate::progress::Progress;
 const BATCH: usize = 512;
 /// What the walk and the analyses after it take, beside the address index.
 const BYTES_PER_NODE: usize = 40;
-const BYTES_PER_EDGE: usize = 8;
-/// An inspector's findings, and the Python objects that a framework makes to answer.
-const BYTES_PER_INSPECTED: usize = 300;
+const BYTES_PER_EDGE: usize = 9;
+/// A buffer, and the Python objects that a framework makes to answer.
+const BYTES_PER_INSPECTED: usize = 128;
 
 pub struct Walk<'py> {
-    objects: Objects<'py>,
+    /// Its rows end at the next node to traverse.
+    heap: Heap<'py>,
     inspectors: Vec<Box<dyn Inspector<'py> + 'py>>,
-    /// For each pattern: its inspector's position, and its kind.
-    claims: Vec<(usize, Kind)>,
+    /// For each of the heap's kinds, its inspector's position.
+    inspector_of: Vec<usize>,
+    inspected: usize,
     budget_bytes: usize,
-    boundaries: Node,
-    forward: Adjacency,
-    buffers: Vec<(Node, Buffer)>,
-    kinds: Vec<(Node, Kind)>,
-    links: Vec<(Node, Node, &'static Link)>,
-    stack_references: Vec<Node>,
-    /// How many of `links` and `buffers` have their edge in `forward`.
-    placed: (usize, usize),
     /// Nodes from this one on were found only in the collector's list.
     first_unrooted: Node,
     progress: Progress,
@@ -51,155 +45,153 @@ impl<'py> Walk<'py> {
         boundaries: &[Bound<'py, PyAny>],
         budget_bytes: u64,
     ) -> Self {
-        let (patterns, claims) = (inspectors.iter().enumerate())
-            .flat_map(|(at, inspector)| {
-                inspector.patterns().into_iter().map(move |(pattern, kind)| (pattern, (at, kind)))
-            })
-            .unzip();
+        let (mut patterns, mut kinds, mut inspector_of) = (Vec::new(), Vec::new(), Vec::new());
+        for (at, inspector) in inspectors.iter().enumerate() {
+            for (pattern, kind) in inspector.patterns() {
+                kinds.push(kind);
+                inspector_of.push(at);
+                patterns.push((pattern, Tag::try_from(kinds.len()).expect("too many patterns")));
+            }
+        }
         let mut objects = Objects::new(py, patterns);
         let mut forward = Adjacency::new();
         walls.iter().for_each(|wall| _ = objects.intern(wall));
         (0..objects.len()).for_each(|_| forward.end_row());
-        objects.claimed.clear();
         boundaries.iter().for_each(|boundary| _ = objects.intern(boundary));
+        let (links, buffers, reaches_buffer, stack_references, natively_held, backward) =
+            Default::default();
         Self {
-            boundaries: objects.len() as Node,
-            objects,
+            heap: Heap {
+                boundaries: objects.len() as Node,
+                objects,
+                kinds,
+                forward,
+                links,
+                buffers,
+                reaches_buffer,
+                stack_references,
+                natively_held,
+                backward,
+            },
             inspectors,
-            claims,
+            inspector_of,
+            inspected: 0,
             // Node and edge numbers are 32 bits wide.
             budget_bytes: (budget_bytes as usize).min(u32::MAX as usize * BYTES_PER_EDGE / 2),
-            forward,
-            progress: Progress::objects("Looking for tensors"),
-            buffers: Vec::new(),
-            kinds: Vec::new(),
-            links: Vec::new(),
-            stack_references: Vec::new(),
-            placed: (0, 0),
             first_unrooted: Node::MAX,
+            progress: Progress::objects("Looking for tensors"),
         }
     }
 
     /// Makes sure that `object` is walked. `None` means that it cannot hold anything.
     pub fn add(&mut self, object: &Bound<'py, PyAny>) -> Option<Node> {
-        self.objects.intern(object)
+        self.heap.objects.intern(object)
     }
 
     pub fn is_boundary(&self, node: Node) -> bool {
-        node < self.boundaries
+        self.heap.is_boundary(node)
     }
 
     /// Like `add`, for a reference that a running frame holds and no traversal reports.
     pub fn add_from_stack(&mut self, object: &Bound<'py, PyAny>) -> Option<Node> {
-        self.add(object).inspect(|&node| self.stack_references.push(node))
+        self.add(object).inspect(|&node| self.heap.stack_references.push(node))
     }
 
     /// Walks from all that was added, then adds what else the collector tracks: garbage, and
     /// objects that only native code holds.
     pub fn add_the_rest(&mut self) -> PyResult<()> {
         self.drain()?;
-        self.first_unrooted = self.objects.len() as Node;
-        let everything = self.objects.py().import("gc")?.call_method0("get_objects")?;
-        let is_unsafe = |&(inspector, kind): &(usize, Kind)| {
-            self.inspectors[inspector].unsafe_to_pick_up().contains(&kind)
-        };
-        self.objects.intern_rest(
-            &everything.cast_into::<PyList>()?,
-            &self.claims.iter().map(is_unsafe).collect_vec(),
-        );
+        self.first_unrooted = self.heap.len() as Node;
+        let everything = self.heap.py().import("gc")?.call_method0("get_objects")?;
+        let claims = self.heap.kinds.iter().zip(&self.inspector_of).zip(1..);
+        let unsafe_tags = claims
+            .filter(|((kind, at), _)| self.inspectors[**at].unsafe_to_pick_up().contains(kind))
+            .map(|(_, tag)| tag)
+            .collect_vec();
+        self.heap.objects.intern_rest(&everything.cast_into::<PyList>()?, &unsafe_tags);
         Ok(())
     }
 
     pub fn finish(mut self) -> PyResult<Heap<'py>> {
         self.drain()?;
-        self.objects.shrink();
-
-        for (inner, outer) in overlap::merge(&mut self.buffers, |node| node < self.first_unrooted) {
-            self.forward.replace_last_edge(inner, outer);
-        }
-        let backward = self.forward.reversed();
-        self.stack_references.sort_unstable();
-        Ok(Heap {
-            reaches_buffer: backward.reachable(self.buffers.iter().map(|entry| entry.0), |_| true),
-            natively_held: self
-                .links
-                .iter()
-                .filter(|link| link.2.native)
-                .map(|link| link.1)
-                .sorted_unstable()
-                .collect(),
-            has_kind: self.kinds.iter().map(|entry| entry.0 as usize).collect(),
-            objects: self.objects,
-            boundaries: self.boundaries,
-            forward: self.forward,
-            backward,
-            buffers: self.buffers,
-            kinds: self.kinds,
-            links: self.links,
-            stack_references: self.stack_references,
-        })
+        let mut heap = self.heap;
+        heap.objects.shrink();
+        heap.stack_references.sort_unstable();
+        heap.forward.append(heap.buffers.merge_overlaps(|node| node < self.first_unrooted));
+        heap.reaches_buffer =
+            heap.backward().reachable(heap.buffers().map(|(node, _)| node), |_| true);
+        Ok(heap)
     }
 
     fn drain(&mut self) -> PyResult<()> {
-        while self.forward.rows() < self.objects.len() {
-            let end = self.objects.len().min(self.forward.rows() + BATCH);
-            self.inspect_claimed()?;
-            self.progress.set(end as u64);
-            self.objects.py().check_signals()?;
-            self.traverse_up_to(end)?;
+        while self.heap.forward.rows() < self.heap.len() {
+            let start = self.heap.forward.rows();
+            let batch = start..self.heap.len().min(start + BATCH);
+            let links = self.inspect(batch.clone())?;
+            self.progress.set(batch.end as u64);
+            self.heap.py().check_signals()?;
+            self.traverse(batch, links)?;
         }
         Ok(())
     }
 
-    fn inspect_claimed(&mut self) -> PyResult<()> {
-        let py = self.objects.py();
-        let mut found = Findings::default();
-        for (node, pattern) in mem::take(&mut self.objects.claimed) {
-            let (inspector, kind) = self.claims[pattern];
-
+    /// Records the buffers of these nodes, and returns their links in order.
+    fn inspect(&mut self, batch: Range<usize>) -> PyResult<Vec<(Node, Node, Label)>> {
+        let (py, mut found, mut links) = (self.heap.py(), Findings::default(), Vec::new());
+        for node in batch.map(|node| node as Node) {
+            let Some(claim) = usize::from(self.heap.objects.tags()[node as usize]).checked_sub(1)
+            else {
+                continue;
+            };
+            let (inspector, kind) =
+                (&self.inspectors[self.inspector_of[claim]], self.heap.kinds[claim]);
             py.check_signals()?;
             // What an object refuses to tell shows up later as unexplained memory.
-            let _ = survivable(
-                py,
-                self.inspectors[inspector].inspect(kind, self.objects.get(node), &mut found),
-            )?;
-            self.kinds.push((node, kind));
-            self.buffers.extend(found.buffer.take().map(|buffer| (node, buffer)));
+            let _ = survivable(py, inspector.inspect(kind, self.heap.object(node), &mut found))?;
+            self.inspected += 1;
+            if let Some(buffer) = found.buffer.take() {
+                self.heap.buffers.push(node, buffer);
+            }
             for (target, link) in found.links.drain(..) {
-                let target =
-                    self.objects.intern(&target).filter(|&target| target >= self.boundaries);
-                self.links.extend(target.map(|target| (node, target, link)));
+                if let Some(target) = self.add(&target).filter(|&target| !self.is_boundary(target))
+                {
+                    links.push((node, target, self.label(link)));
+                }
             }
         }
-        Ok(())
+        Ok(links)
     }
 
-    fn traverse_up_to(&mut self, end: usize) -> PyResult<()> {
-        let used = self.objects.len() * BYTES_PER_NODE
-            + self.forward.edges() * BYTES_PER_EDGE
-            + (self.kinds.len() + self.objects.claimed.len()) * BYTES_PER_INSPECTED
-            + self.objects.index_bytes();
+    fn label(&mut self, link: &'static Link) -> Label {
+        let known = &mut self.heap.links;
+        let at = known.iter().position(|&other| std::ptr::eq(other, link)).unwrap_or_else(|| {
+            known.push(link);
+            known.len() - 1
+        });
+        Label::try_from(at + 1).expect("too many sorts of link")
+    }
+
+    fn traverse(&mut self, batch: Range<usize>, links: Vec<(Node, Node, Label)>) -> PyResult<()> {
+        let Heap { objects, forward, boundaries, .. } = &mut self.heap;
+        let used = objects.len() * BYTES_PER_NODE
+            + forward.edges() * BYTES_PER_EDGE
+            + self.inspected * BYTES_PER_INSPECTED
+            + objects.index_bytes();
         // Each referent of the batch may turn out to be a new node.
         let room = self.budget_bytes.saturating_sub(used) / (BYTES_PER_NODE / 2);
-        let Self { forward, links, buffers, placed, boundaries, .. } = self;
-        let outcome = self.objects.traverse(forward.rows()..end, room, |referent| match referent {
+        let mut links = links.into_iter().peekable();
+        let outcome = objects.traverse(batch, room, |referent| match referent {
             Some(node) if node >= *boundaries => forward.push(node),
             Some(_) => {}
             None => {
                 let node = forward.rows() as Node;
-                while let Some(link) = links.get(placed.0).filter(|link| link.0 == node) {
-                    forward.push(link.1);
-                    placed.0 += 1;
-                }
-                // A buffer's last edge is a loop, to be pointed at any buffer that encloses it.
-                if buffers.get(placed.1).is_some_and(|buffer| buffer.0 == node) {
-                    forward.push(node);
-                    placed.1 += 1;
+                while let Some((_, target, label)) = links.next_if(|link| link.0 == node) {
+                    forward.push_labelled(target, label);
                 }
                 forward.end_row();
             }
         });
-        outcome.map_err(|error| match error.is_instance_of::<PyMemoryError>(self.objects.py()) {
+        outcome.map_err(|error| match error.is_instance_of::<PyMemoryError>(self.heap.py()) {
             true => self.over_budget(),
             false => error,
         })
@@ -209,7 +201,7 @@ impl<'py> Walk<'py> {
         ReclaimError::new_err(format!(
             "stopped after {} objects, and changed nothing: looking at them all needs more than {}, \
              which is half of the free RAM. Delete a large list or dict, then try again",
-            self.objects.len(),
+            self.heap.len(),
             ByteSize(self.budget_bytes as u64),
         ))
     }

@@ -69,8 +69,8 @@ impl Item {
 
 impl Report {
     /// Counts a buffer under the reason that it was left alone.
-    pub fn skip(&mut self, reason: String, buffer: Option<&Buffer>) {
-        let Some(&Buffer { place, bytes, .. }) = buffer else { return };
+    pub fn skip(&mut self, reason: String, buffer: Option<Buffer>) {
+        let Some(Buffer { place, bytes, .. }) = buffer else { return };
         match self.skipped.iter_mut().find(|item| item.name == reason && item.device == place) {
             Some(item) => item.bytes += bytes,
             None => self.skipped.push(Item::new(reason, place, bytes)),

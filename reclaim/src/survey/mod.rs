@@ -92,7 +92,7 @@ impl<'py> Survey<'py> {
         if extent != Extent::Variables {
             walk.add_the_rest()?;
         }
-        let heap = walk.finish()?;
+        let mut heap = walk.finish()?;
         drop(paused);
 
         let libraries = holders
@@ -114,6 +114,7 @@ impl<'py> Survey<'py> {
             &corrections,
             extent == Extent::AfterCell,
         );
+        heap.forget_parents();
         let mut survey = Self { notebook: notebook.clone(), heap, holders, ownership, libraries };
         frameworks::ask(py, notes, "name its caches", |framework| {
             framework.adopt_caches(&mut survey)
@@ -152,7 +153,7 @@ impl<'py> Survey<'py> {
         self.reach(targets.iter().filter_map(|target| self.heap.node_of(&target.object)))
     }
 
-    pub fn tree(&self, id: HolderId, counts: impl Fn(Node, &Buffer) -> bool) -> Tree {
+    pub fn tree(&self, id: HolderId, counts: impl Fn(Node, Buffer) -> bool) -> Tree {
         Tree::grow(&self.heap, &self.ownership, self.holder(id).nodes(), counts)
     }
 

@@ -47,7 +47,7 @@ pub struct Array<'py> {
 }
 
 impl<'py> Array<'py> {
-    pub fn check(object: &Bound<'py, PyAny>, buffer: &Buffer) -> PyResult<Result<Self, String>> {
+    pub fn check(object: &Bound<'py, PyAny>, buffer: Buffer) -> PyResult<Result<Self, String>> {
         let is_plain = object.get_type().is(object.py().import("numpy")?.getattr("ndarray")?);
         Ok(if buffer.borrowed || !is_plain {
             Err("an array subclass, or an array on another object's memory; np.array(it) makes a plain one".into())

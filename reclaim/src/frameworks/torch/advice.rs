@@ -14,6 +14,8 @@ use crate::survey::Survey;
 const FEW_ELEMENTS: u64 = 1024;
 /// A slice is small if its storage is this many times larger.
 const SLICE_RATIO: u64 = 4;
+/// A clone would take a block of 512 bytes itself.
+const SMALLEST_PINNED_BYTES: u64 = 512 * SLICE_RATIO;
 
 pub fn advise(survey: &Survey<'_>, id: HolderId, place: Place) -> PyResult<Option<String>> {
     // What a named model holds is no accident, so only the rest has weight.
@@ -49,15 +51,11 @@ fn kept_graph<'py>(
     let heap = &survey.heap;
     let entrances = tree.nodes().iter().enumerate().filter_map(|(at, &node)| {
         let graph = heap.linked(node, &GRAPH).filter(|_| heap.is(node, TENSOR))?;
-        Some((node, tree.bytes(tree.children(at).find(|&child| tree.nodes()[child] == graph)?)))
+        Some((tree.bytes(tree.children(at).find(|&child| tree.nodes()[child] == graph)?), node))
     });
-    let entrances: Vec<(Node, u64)> = entrances.collect();
-    let in_graphs: u64 = entrances.iter().map(|entrance| entrance.1).sum();
-    let Some(&(tensor, _)) = entrances
-        .iter()
-        .max_by_key(|entrance| entrance.1)
-        .filter(|_| in_graphs * 4 >= tree.total_bytes())
-    else {
+    let mut in_graphs = 0;
+    let heaviest = entrances.inspect(|(bytes, _)| in_graphs += bytes).max();
+    let Some((_, tensor)) = heaviest.filter(|_| in_graphs * 4 >= tree.total_bytes()) else {
         return Ok(None);
     };
     Ok(Some(match torch.call("numel", (heap.object(tensor),))?.extract()? {
@@ -68,27 +66,26 @@ fn kept_graph<'py>(
 }
 
 fn pins_by_slices<'py>(survey: &Survey<'py>, torch: &Torch<'py>, tree: &Tree) -> PyResult<bool> {
-    let heap = &survey.heap;
+    let (heap, nodes, roots) = (&survey.heap, tree.nodes(), tree.roots());
+    // A view's base is reached only through the view, so it is not what the user kept.
+    let is_kept = |&at: &usize| roots.contains(&at) || !heap.is(nodes[tree.parent(at)], TENSOR);
     let mut used: FxHashMap<Node, u64> = FxHashMap::default();
-    for at in 0..tree.nodes().len() {
-        // A view's base is reached only through the view, so it is not what the user kept.
-        let is_root = tree.roots().contains(&at);
-        let kept = tree
-            .children(at)
-            .filter(|_| !heap.is(tree.nodes()[at], TENSOR))
-            .chain(is_root.then_some(at));
-        for tensor in kept.map(|at| tree.nodes()[at]).filter(|&node| heap.is(node, TENSOR)) {
-            if let Some(storage) = heap.linked(tensor, &DATA) {
-                *used.entry(storage).or_default() +=
-                    torch.element_bytes(heap.object(tensor)).unwrap_or(u64::MAX / MIB);
-            }
+    for tensor in (0..nodes.len()).filter(is_kept).map(|at| nodes[at]) {
+        let is_large = |&storage: &Node| {
+            heap.buffer(storage).is_some_and(|buffer| buffer.bytes >= SMALLEST_PINNED_BYTES)
+        };
+        if let Some(storage) = heap
+            .linked(tensor, &DATA)
+            .filter(|storage| heap.is(tensor, TENSOR) && is_large(storage))
+        {
+            *used.entry(storage).or_default() +=
+                torch.element_bytes(heap.object(tensor)).unwrap_or(u64::MAX / MIB);
         }
     }
     let is_pinned = |&at: &usize| {
-        used.get(&tree.nodes()[at])
-            .is_some_and(|used| used.saturating_mul(SLICE_RATIO) <= tree.bytes(at))
+        used.get(&nodes[at]).is_some_and(|used| used.saturating_mul(SLICE_RATIO) <= tree.bytes(at))
     };
-    let pinned: u64 = (0..tree.nodes().len()).filter(is_pinned).map(|at| tree.bytes(at)).sum();
+    let pinned: u64 = (0..nodes.len()).filter(is_pinned).map(|at| tree.bytes(at)).sum();
     Ok(pinned * 2 >= tree.total_bytes())
 }
 

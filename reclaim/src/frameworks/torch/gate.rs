@@ -55,9 +55,9 @@ impl<'a, 'py> Gate<'a, 'py> {
     pub fn check(&self, storage: Node) -> PyResult<Result<Aliases<'py>, String>> {
         let heap = &self.survey.heap;
         let (tensors, others): (Vec<Node>, Vec<Node>) =
-            (heap.parents(storage).iter().dedup()).filter(|&&parent| parent != storage).partition(
-                |&&parent| heap.is(parent, TENSOR) && heap.linked(parent, &DATA) == Some(storage),
-            );
+            heap.parents(storage).iter().dedup().partition(|&&parent| {
+                heap.is(parent, TENSOR) && heap.linked(parent, &DATA) == Some(storage)
+            });
         if let Some(reason) =
             self.storage_obstacle(storage, tensors.len(), others.first().copied())?
         {

@@ -27,7 +27,7 @@ pub struct Cargo<'py> {
 
 impl<'py> Cargo<'py> {
     /// It is bound for its origin until `destination` is changed.
-    pub fn new(aliases: Aliases<'py>, buffer: &Buffer) -> PyResult<Self> {
+    pub fn new(aliases: Aliases<'py>, buffer: Buffer) -> PyResult<Self> {
         let origin = buffer
             .away
             .and_then(|_| Home::of(&aliases.storage))

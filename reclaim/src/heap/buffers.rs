@@ -1,0 +1,94 @@
+//! The buffers that a walk found, with the memory that several of them cover counted once.
+
+use std::cmp::Reverse;
+
+use indexmap::IndexSet;
+use rustc_hash::FxBuildHasher;
+
+use super::{Buffer, Node};
+use crate::place::Place;
+
+/// A [`Buffer`] and its node, in 24 bytes.
+struct Entry {
+    address: usize,
+    bytes: u64,
+    node: Node,
+    borrowed: bool,
+    whereabouts: u16,
+}
+
+impl Entry {
+    fn end(&self) -> u64 {
+        self.address as u64 + self.bytes
+    }
+}
+
+#[derive(Default)]
+pub struct Buffers {
+    /// In the order of their nodes.
+    entries: Vec<Entry>,
+    whereabouts: IndexSet<(Place, Option<&'static str>), FxBuildHasher>,
+}
+
+impl Buffers {
+    /// `node` must be above all those pushed before.
+    pub fn push(&mut self, node: Node, Buffer { place, address, bytes, borrowed, away }: Buffer) {
+        let whereabouts = self.whereabouts.insert_full((place, away)).0 as u16;
+        self.entries.push(Entry { address, bytes, node, borrowed, whereabouts });
+    }
+
+    pub fn get(&self, node: Node) -> Option<Buffer> {
+        let at = self.entries.binary_search_by_key(&node, |entry| entry.node).ok()?;
+        Some(self.unpack(&self.entries[at]))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Node, Buffer)> + '_ {
+        self.entries.iter().map(|entry| (entry.node, self.unpack(entry)))
+    }
+
+    fn unpack(&self, &Entry { address, bytes, borrowed, whereabouts, .. }: &Entry) -> Buffer {
+        let (place, away) = self.whereabouts[usize::from(whereabouts)];
+        Buffer { place, address, bytes, borrowed, away }
+    }
+
+    /// Removes each buffer that lies inside another, as after DLPack or `from_numpy`, and returns
+    /// those as `(inner, outer)` pairs.
+    ///
+    /// A borrowed buffer that no root reaches, and that has others inside it, is removed in their
+    /// favour. It is a mapped checkpoint, say, which only its slices keep.
+    pub fn merge_overlaps(&mut self, is_rooted: impl Fn(Node) -> bool) -> Vec<(Node, Node)> {
+        let mut located: Vec<_> =
+            self.entries.iter_mut().filter(|entry| entry.address != 0).collect();
+        // CUDA and the host share one address space, so the place does not matter.
+        located.sort_unstable_by_key(|entry| (entry.address, Reverse(entry.bytes), entry.borrowed));
+
+        for next in 1..located.len() {
+            let encloses = located[next].end() <= located[next - 1].end();
+            let entry = &mut *located[next - 1];
+            if encloses && entry.borrowed && !is_rooted(entry.node) {
+                entry.bytes = 0;
+            }
+        }
+        located.retain(|entry| entry.bytes > 0);
+
+        let mut enclosed = Vec::new();
+        let mut covering: Option<(Node, u64)> = None;
+        for entry in located {
+            let end = entry.end();
+            match covering {
+                Some((outer, outer_end)) if end <= outer_end => {
+                    enclosed.push((entry.node, outer));
+                    entry.bytes = 0;
+                }
+                _ => {
+                    // Of two windows that overlap in part, the second counts only what it adds.
+                    entry.bytes =
+                        end - covering.map_or(0, |outer| outer.1).max(entry.address as u64);
+                    covering = Some((entry.node, end));
+                }
+            }
+        }
+        self.entries.retain(|entry| entry.bytes > 0);
+        enclosed
+    }
+}
