@@ -10,6 +10,7 @@ mod frameworks;
 mod gpu;
 mod heap;
 mod history;
+mod large_blocks;
 mod machine;
 mod notebook;
 mod place;

@@ -8,6 +8,8 @@ use rustc_hash::FxBuildHasher;
 use super::{Buffer, Node};
 use crate::place::Place;
 
+const BLOCK_NODES: Node = 16;
+
 /// A [`Buffer`] and its node, in 24 bytes.
 struct Entry {
     address: usize,
@@ -27,6 +29,8 @@ impl Entry {
 pub struct Buffers {
     /// In the order of their nodes.
     entries: Vec<Entry>,
+    /// For each block of nodes, the position of the first entry that is not before it.
+    firsts: Vec<u32>,
     whereabouts: IndexSet<(Place, Option<&'static str>), FxBuildHasher>,
 }
 
@@ -37,9 +41,11 @@ impl Buffers {
         self.entries.push(Entry { address, bytes, node, borrowed, whereabouts });
     }
 
+    /// Finds nothing before `merge_overlaps`.
     pub fn get(&self, node: Node) -> Option<Buffer> {
-        let at = self.entries.binary_search_by_key(&node, |entry| entry.node).ok()?;
-        Some(self.unpack(&self.entries[at]))
+        let near = &self.entries[*self.firsts.get((node / BLOCK_NODES) as usize)? as usize..];
+        let entry = near.iter().find(|entry| entry.node >= node)?;
+        (entry.node == node).then(|| self.unpack(entry))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Node, Buffer)> + '_ {
@@ -89,6 +95,9 @@ impl Buffers {
             }
         }
         self.entries.retain(|entry| entry.bytes > 0);
+        for (at, entry) in (0..).zip(&self.entries) {
+            self.firsts.resize((entry.node / BLOCK_NODES) as usize + 1, at);
+        }
         enclosed
     }
 }

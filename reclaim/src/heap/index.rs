@@ -1,7 +1,8 @@
 //! From an object's address to its node number.
 //!
-//! A table for each page of the heap keeps neighbours together, so a lookup seldom misses the
-//! cache, and it takes an eighth of the pages it covers however small the objects are.
+//! Each page of the heap has a bit for every place where an object could start, and a list of the
+//! nodes of those that do. Neighbours stay together, so a lookup seldom misses the cache, and a page
+//! that is mostly strings costs little.
 
 use rustc_hash::FxHashMap;
 
@@ -9,54 +10,76 @@ use super::Node;
 
 /// No two objects that the walk numbers have keys closer than this.
 const GRANULE: usize = 32;
-const PAGE: usize = 16 << 10;
-const SLOTS: usize = PAGE / GRANULE;
+const SLOTS: usize = u128::BITS as usize;
+const PAGE: usize = GRANULE * SLOTS;
+
+#[derive(Default)]
+struct Page {
+    taken: u128,
+    /// One for each bit of `taken`, the lowest first.
+    nodes: Vec<Node>,
+}
+
+impl Page {
+    /// Where the slot's node is, or else where it would go.
+    #[inline]
+    fn find(&self, slot: usize) -> Result<usize, usize> {
+        let at = (self.taken & ((1 << slot) - 1)).count_ones() as usize;
+        if self.taken >> slot & 1 == 1 { Ok(at) } else { Err(at) }
+    }
+}
 
 #[derive(Default)]
 pub struct AddressIndex {
-    tables: FxHashMap<usize, usize>,
-    /// The node number plus one; zero is an empty slot.
-    slots: Vec<Node>,
+    by_address: FxHashMap<usize, usize>,
+    pages: Vec<Page>,
 }
 
 impl AddressIndex {
     pub fn get(&self, key: usize) -> Option<Node> {
-        self.slots[self.tables.get(&(key / PAGE))? + key % PAGE / GRANULE].checked_sub(1)
+        let page = &self.pages[*self.by_address.get(&(key / PAGE))?];
+        Some(page.nodes[page.find(key % PAGE / GRANULE).ok()?])
     }
 
     /// Where `key` is filed. The position stays valid as the index grows.
     #[inline]
     pub fn position(&mut self, key: usize) -> usize {
-        let table = match self.tables.get(&(key / PAGE)) {
-            Some(&table) => table,
-            None => self.add_table(key / PAGE),
+        let page = match self.by_address.get(&(key / PAGE)) {
+            Some(&page) => page,
+            None => self.add_page(key / PAGE),
         };
-        table + key % PAGE / GRANULE
+        page * SLOTS + key % PAGE / GRANULE
     }
 
-    pub fn slot(&self, position: usize) -> *const Node {
-        &self.slots[position]
+    /// What a lookup at `position` will read.
+    pub fn nodes_near(&self, position: usize) -> *const Node {
+        self.pages[position / SLOTS].nodes.as_ptr()
     }
 
     /// The node at `position`, which becomes `next` if there was none.
     #[inline]
     pub fn get_or_insert(&mut self, position: usize, next: Node) -> Node {
-        let slot = &mut self.slots[position];
-        if *slot == 0 {
-            *slot = next + 1;
+        let (page, slot) = (&mut self.pages[position / SLOTS], position % SLOTS);
+        match page.find(slot) {
+            Ok(at) => page.nodes[at],
+            Err(at) => {
+                page.taken |= 1 << slot;
+                page.nodes.insert(at, next);
+                next
+            }
         }
-        *slot - 1
     }
 
     #[cold]
-    fn add_table(&mut self, page: usize) -> usize {
-        let table = self.slots.len();
-        self.slots.resize(table + SLOTS, 0);
-        self.tables.insert(page, table);
-        table
+    fn add_page(&mut self, address: usize) -> usize {
+        self.by_address.insert(address, self.pages.len());
+        self.pages.push(Page::default());
+        self.pages.len() - 1
     }
 
+    /// Beside the nodes themselves.
     pub fn bytes(&self) -> usize {
-        size_of_val(self.slots.as_slice())
+        size_of_val(self.pages.as_slice())
+            + self.by_address.capacity() * size_of::<(usize, usize)>()
     }
 }

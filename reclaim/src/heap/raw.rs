@@ -187,7 +187,7 @@ impl<'py> Objects<'py> {
         // SAFETY: the caller vouches for `object`.
         let class = unsafe { self.class_of(object) };
         let position = self.index.position(class.key(object)?);
-        prefetch(Some(self.index.slot(position).cast_mut().cast()));
+        prefetch(Some(self.index.nodes_near(position).cast_mut().cast()));
         Some(Located { object, position, tag: class.tag })
     }
 

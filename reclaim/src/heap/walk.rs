@@ -16,8 +16,8 @@ use crate::progress::Progress;
 
 /// Nodes traversed together, so that their referents can be fetched ahead of need.
 const BATCH: usize = 512;
-/// What the walk and the analyses after it take, beside the address index.
-const BYTES_PER_NODE: usize = 40;
+/// What the walk and the analyses after it take, beside the pages of the address index.
+const BYTES_PER_NODE: usize = 46;
 const BYTES_PER_EDGE: usize = 9;
 /// A buffer, and the Python objects that a framework makes to answer.
 const BYTES_PER_INSPECTED: usize = 128;
