@@ -331,7 +331,7 @@ def test_simulated_faults_leave_every_tensor_where_it_was():
         assert is_home()
 
         sim.add_process(1, sim.free_bytes())
-        sim.fail("cuMemHostAlloc", OUT_OF_MEMORY)
+        sim.fail("cuMemHostRegister_v2", OUT_OF_MEMORY)
         sim.fail("cuStreamCreate", OUT_OF_MEMORY)
         assert reclaim.park("tensors").moved and fingerprints(tensors) == before
 

@@ -24,7 +24,7 @@ use arguments::{DEFAULT, Name, VramLimit};
 pub use host_memory::MappedHostMemory;
 pub use library::Library;
 use selection::Choice;
-pub use torch::{could_spill, has_own_cache, is_pluggable};
+pub use torch::{could_spill, has_own_cache, is_pluggable, uses_default_pool};
 
 /// Takes new GPU memory from this variant from now on. Existing tensors stay where they are.
 #[pyfunction]

@@ -35,6 +35,11 @@ pub fn has_own_cache(py: Python<'_>) -> PyResult<bool> {
     Ok(backend(py)?.as_deref() == Some("native"))
 }
 
+/// Torch then reports the driver's default pool as its own.
+pub fn uses_default_pool(py: Python<'_>) -> PyResult<bool> {
+    Ok(backend(py)?.as_deref() == Some("cudaMallocAsync"))
+}
+
 pub fn is_pluggable(py: Python<'_>) -> PyResult<bool> {
     Ok(backend(py)?.as_deref() == Some("pluggable"))
 }

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use super::{Caution, Framework, Gauge, Notes, Registration, Usage};
 use crate::gpu::default_pool::DefaultPool;
 use crate::gpu::driver::{self, Context};
-use crate::heap::reflect::imported;
+
 use crate::place::Place;
 
 struct DriverPool;
@@ -26,7 +26,7 @@ impl Framework for DriverPool {
     }
 
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
-        if is_torchs_cache(py)? {
+        if crate::allocators::uses_default_pool(py)? {
             return Ok(Vec::new());
         }
         let unused = each_pool(|pool| pool.unused_bytes())?;
@@ -56,11 +56,4 @@ fn each_pool<T>(
         }
     }
     Ok(results)
-}
-
-/// With `backend:cudaMallocAsync`, torch reports this same pool as its own.
-fn is_torchs_cache(py: Python<'_>) -> PyResult<bool> {
-    let Some(native) = imported(py, "torch._C") else { return Ok(false) };
-    let Some(backend) = native.getattr_opt("_cuda_getAllocatorBackend")? else { return Ok(false) };
-    backend.call0()?.eq("cudaMallocAsync")
 }

@@ -60,6 +60,7 @@ impl Buffer {
 pub struct Findings<'py> {
     pub(super) links: Vec<(Bound<'py, PyAny>, &'static Link)>,
     pub(super) buffer: Option<Buffer>,
+    pub(super) is_dead_end: bool,
 }
 
 impl<'py> Findings<'py> {
@@ -69,6 +70,11 @@ impl<'py> Findings<'py> {
         if !target.is_none() && !target.is_exact_instance_of::<PyString>() {
             self.links.push((target, link));
         }
+    }
+
+    /// Keeps the walk from following what the collector sees in the inspected object.
+    pub fn dead_end(&mut self) {
+        self.is_dead_end = true;
     }
 
     pub fn buffer(&mut self, buffer: Buffer) {

@@ -104,10 +104,11 @@ impl<'py> Objects<'py> {
     pub fn traverse(
         &mut self,
         nodes: Range<usize>,
+        dead_ends: &[usize],
         room: usize,
         mut emit: impl FnMut(Option<Node>) + Send,
     ) -> PyResult<()> {
-        self.gather(nodes, room)?;
+        self.gather(nodes, dead_ends, room)?;
         let referents = mem::take(&mut self.referents);
         let mut located = Vec::with_capacity(STRIDE);
         // Two passes, so that the index is fetched while objects are read, and neither waits.
@@ -148,8 +149,9 @@ impl<'py> Objects<'py> {
         }
     }
 
-    /// Fills `referents` with those of each node, followed by a null.
-    fn gather(&mut self, nodes: Range<usize>, room: usize) -> PyResult<()> {
+    /// Fills `referents` with those of each node, followed by a null. `dead_ends`, which is
+    /// sorted, have none.
+    fn gather(&mut self, nodes: Range<usize>, dead_ends: &[usize], room: usize) -> PyResult<()> {
         let mut sink = Sink { referents: mem::take(&mut self.referents), room };
         sink.referents.clear();
         for node in nodes {
@@ -157,13 +159,16 @@ impl<'py> Objects<'py> {
             let object = self.list[node].as_ptr();
             // SAFETY: `list` keeps the object alive. Its slots are called as the collector calls
             // them, and `visit` is given the `Sink` it expects.
-            let failed = unsafe {
-                let class = self.class_of(object);
-                let traverse =
-                    class.traverse.filter(|_| class.is_gc.is_none_or(|is_gc| is_gc(object) != 0));
-                traverse
-                    .is_some_and(|traverse| traverse(object, visit, (&raw mut sink).cast()) != 0)
-            };
+            let failed = dead_ends.binary_search(&node).is_err()
+                && unsafe {
+                    let class = self.class_of(object);
+                    let traverse = class
+                        .traverse
+                        .filter(|_| class.is_gc.is_none_or(|is_gc| is_gc(object) != 0));
+                    traverse.is_some_and(|traverse| {
+                        traverse(object, visit, (&raw mut sink).cast()) != 0
+                    })
+                };
             if failed && sink.referents.len() >= room {
                 return Err(PyMemoryError::new_err(()));
             }

@@ -1,5 +1,6 @@
 //! The breadth-first walk that turns Python's heap into a [`Heap`].
 
+use std::mem;
 use std::ops::Range;
 
 use bytesize::ByteSize;
@@ -21,6 +22,13 @@ const BYTES_PER_NODE: usize = 46;
 const BYTES_PER_EDGE: usize = 9;
 /// A buffer, and the Python objects that a framework makes to answer.
 const BYTES_PER_INSPECTED: usize = 128;
+
+/// What the inspectors found in one batch, in the order of its nodes.
+#[derive(Default)]
+struct Inspection {
+    links: Vec<(Node, Node, Label)>,
+    dead_ends: Vec<usize>,
+}
 
 pub struct Walk<'py> {
     /// Its rows end at the next node to traverse.
@@ -127,17 +135,17 @@ impl<'py> Walk<'py> {
         while self.heap.forward.rows() < self.heap.len() {
             let start = self.heap.forward.rows();
             let batch = start..self.heap.len().min(start + BATCH);
-            let links = self.inspect(batch.clone())?;
+            let inspection = self.inspect(batch.clone())?;
             self.progress.set(batch.end as u64);
             self.heap.py().check_signals()?;
-            self.traverse(batch, links)?;
+            self.traverse(batch, inspection)?;
         }
         Ok(())
     }
 
-    /// Records the buffers of these nodes, and returns their links in order.
-    fn inspect(&mut self, batch: Range<usize>) -> PyResult<Vec<(Node, Node, Label)>> {
-        let (py, mut found, mut links) = (self.heap.py(), Findings::default(), Vec::new());
+    /// The buffers go straight into the heap.
+    fn inspect(&mut self, batch: Range<usize>) -> PyResult<Inspection> {
+        let (py, mut found, mut all) = (self.heap.py(), Findings::default(), Inspection::default());
         for node in batch.map(|node| node as Node) {
             let Some(claim) = usize::from(self.heap.objects.tags()[node as usize]).checked_sub(1)
             else {
@@ -149,17 +157,18 @@ impl<'py> Walk<'py> {
             // What an object refuses to tell shows up later as unexplained memory.
             let _ = survivable(py, inspector.inspect(kind, self.heap.object(node), &mut found))?;
             self.inspected += 1;
+            all.dead_ends.extend(mem::take(&mut found.is_dead_end).then_some(node as usize));
             if let Some(buffer) = found.buffer.take() {
                 self.heap.buffers.push(node, buffer);
             }
             for (target, link) in found.links.drain(..) {
                 if let Some(target) = self.add(&target).filter(|&target| !self.is_boundary(target))
                 {
-                    links.push((node, target, self.label(link)));
+                    all.links.push((node, target, self.label(link)));
                 }
             }
         }
-        Ok(links)
+        Ok(all)
     }
 
     fn label(&mut self, link: &'static Link) -> Label {
@@ -171,7 +180,7 @@ impl<'py> Walk<'py> {
         Label::try_from(at + 1).expect("too many sorts of link")
     }
 
-    fn traverse(&mut self, batch: Range<usize>, links: Vec<(Node, Node, Label)>) -> PyResult<()> {
+    fn traverse(&mut self, batch: Range<usize>, inspection: Inspection) -> PyResult<()> {
         let Heap { objects, forward, boundaries, .. } = &mut self.heap;
         let used = objects.len() * BYTES_PER_NODE
             + forward.edges() * BYTES_PER_EDGE
@@ -179,18 +188,19 @@ impl<'py> Walk<'py> {
             + objects.index_bytes();
         // Each referent of the batch may turn out to be a new node.
         let room = self.budget_bytes.saturating_sub(used) / (BYTES_PER_NODE / 2);
-        let mut links = links.into_iter().peekable();
-        let outcome = objects.traverse(batch, room, |referent| match referent {
-            Some(node) if node >= *boundaries => forward.push(node),
-            Some(_) => {}
-            None => {
-                let node = forward.rows() as Node;
-                while let Some((_, target, label)) = links.next_if(|link| link.0 == node) {
-                    forward.push_labelled(target, label);
+        let mut links = inspection.links.into_iter().peekable();
+        let outcome =
+            objects.traverse(batch, &inspection.dead_ends, room, |referent| match referent {
+                Some(node) if node >= *boundaries => forward.push(node),
+                Some(_) => {}
+                None => {
+                    let node = forward.rows() as Node;
+                    while let Some((_, target, label)) = links.next_if(|link| link.0 == node) {
+                        forward.push_labelled(target, label);
+                    }
+                    forward.end_row();
                 }
-                forward.end_row();
-            }
-        });
+            });
         outcome.map_err(|error| match error.is_instance_of::<PyMemoryError>(self.heap.py()) {
             true => self.over_budget(),
             false => error,

@@ -13,7 +13,8 @@ use super::outputs::{Outputs, cell_number, is_history, is_output_name, is_unders
 use super::{Notebook, Role, Root, Roots, Slot, is_shell_module};
 use crate::heap::raw;
 use crate::heap::reflect::{
-    all_modules, ancestry, class_name, in_package, is_frame, own_attribute, text, type_text,
+    all_modules, ancestry, class_name, imported, in_package, is_frame, own_attribute, text,
+    type_text,
 };
 
 pub const LAST_TRACEBACK: &str = "the last traceback";
@@ -68,7 +69,8 @@ pub fn gather<'py>(notebook: &Notebook<'py>, roots: &mut Roots<'py>) -> PyResult
     }
     if let Some(shell) = &notebook.shell {
         search.enter_object(shell, false);
-        for (name, module) in all_modules(py)? {
+        let modules = imported(py, HOSTED_PACKAGE).map(|_| all_modules(py)).transpose()?;
+        for (name, module) in modules.into_iter().flatten() {
             if text(&name).is_some_and(|name| in_package(&name, HOSTED_PACKAGE)) {
                 search.enter_object(&module, false);
             }

@@ -1,6 +1,7 @@
 //! One look at the whole process: the heap, its roots, and which roots reach which buffer.
 
 mod attribution;
+mod classes;
 mod rows;
 mod threads;
 
@@ -67,6 +68,10 @@ impl<'py> Survey<'py> {
         let py = notebook.names.py();
         let inspectors =
             frameworks::ask(py, notes, "inspect its objects", |framework| framework.inspector(py))?;
+        let mut inspectors = inspectors.into_iter().flatten().collect_vec();
+        if extent == Extent::Variables {
+            inspectors.push(Box::new(classes::LibraryClasses(py)));
+        }
         let paused = crate::heap::raw::CollectorPause::new(py);
         let Roots { mut roots, mut boundaries, modules: mut walls } = Roots::gather(notebook)?;
         if extent != Extent::Variables {
@@ -78,13 +83,7 @@ impl<'py> Survey<'py> {
             Extent::Variables => root.role != Role::Library,
         });
         let budget_bytes = machine::ram()?.available_bytes / 2;
-        let mut walk = Walk::new(
-            py,
-            inspectors.into_iter().flatten().collect(),
-            &walls,
-            &boundaries,
-            budget_bytes,
-        );
+        let mut walk = Walk::new(py, inspectors, &walls, &boundaries, budget_bytes);
         let mut holders: Vec<_> = roots.into_iter().map(|root| enrol(root, &mut walk)).collect();
         for target in targets {
             walk.add_from_stack(&target.object);

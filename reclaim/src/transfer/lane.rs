@@ -7,8 +7,10 @@ use std::ptr::{self, null_mut};
 use std::{io, mem, slice};
 
 use cudarc::driver::sys::{CUstream, CUstream_flags};
+use memmap2::{Advice, MmapMut};
 
 use super::load::{Job, LOAD_BYTES, Piece, Route, Sink};
+use super::pages;
 use crate::gpu::driver::{self, Context, call};
 
 #[derive(Debug, thiserror::Error)]
@@ -17,21 +19,22 @@ pub enum Error {
     Driver(#[from] driver::Error),
     #[error("the file could not be written ({0}). Free some disk space, or choose another folder")]
     Disk(#[from] io::Error),
+    #[error("there was no RAM to copy through ({0}). Delete something, then try again")]
+    Ram(io::Error),
 }
 
 pub struct Lane<'a> {
     /// None for copies that no GPU takes part in.
     slots: Vec<Slot<'a>>,
     // Declared last, so that it outlives the slots.
-    _context: Option<Context>,
+    _staging: Option<Staging>,
 }
 
 impl<'a> Lane<'a> {
     pub fn open(device: Option<u32>) -> Result<Self, Error> {
-        let context = device.map(Context::enter).transpose()?;
-        let slots =
-            context.iter().flat_map(|context| [Slot::new(context), Slot::new(context)]).collect();
-        Ok(Self { slots, _context: context })
+        let staging = device.map(Staging::new).transpose()?;
+        let slots = staging.iter().flat_map(|staging| [0, 1].map(|half| Slot::new(staging, half)));
+        Ok(Self { slots: slots.collect(), _staging: staging })
     }
 
     /// # Safety
@@ -57,33 +60,54 @@ impl<'a> Lane<'a> {
     }
 }
 
+/// Two buffers, and the context that they are pinned for. The driver takes seven times as long to
+/// allocate pinned memory as to pin huge pages, and does it for one thread at a time.
+struct Staging {
+    pages: MmapMut,
+    is_pinned: bool,
+    _context: Context,
+}
+
+impl Staging {
+    fn new(device: u32) -> Result<Self, Error> {
+        let context = Context::enter(device)?;
+        let mut pages = MmapMut::map_anon(2 * LOAD_BYTES).map_err(Error::Ram)?;
+        // A fork would otherwise part the pages that we see from those that the GPU does.
+        pages.advise(Advice::DontFork).map_err(Error::Ram)?;
+        pages::prefer_huge(pages.as_ptr() as usize, pages.len());
+        pages.fill(0);
+        // SAFETY: the pages stay mapped until they are unpinned, and the context is current.
+        let pinning =
+            unsafe { call!(cuMemHostRegister_v2(pages.as_mut_ptr().cast(), pages.len(), 0)) };
+        // On a full GPU that may fail. The copy then goes on, more slowly.
+        Ok(Self { pages, is_pinned: pinning.is_ok(), _context: context })
+    }
+}
+
+impl Drop for Staging {
+    fn drop(&mut self) {
+        if self.is_pinned {
+            // SAFETY: the slots have waited for their streams, and the context is still current.
+            unsafe { call!(cuMemHostUnregister(self.pages.as_mut_ptr().cast())) }.ok();
+        }
+    }
+}
+
 struct Slot<'a> {
     buffer: usize,
-    /// The buffer, if the driver would not pin one.
-    pageable: Option<Vec<u8>>,
+    /// The default stream, if a full GPU would give no other.
     stream: CUstream,
     in_flight: &'a [Piece<'a>],
 }
 
 impl<'a> Slot<'a> {
-    /// On a full GPU either request may fail. The copy then goes on, more slowly, without it.
-    fn new(_: &Context) -> Self {
-        let (mut pinned, mut stream) = (null_mut(), null_mut());
-        // SAFETY: the pointers are to locals, and a context is current.
-        let (is_pinned, has_stream) = unsafe {
-            let flags = CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
-            (
-                call!(cuMemHostAlloc(&mut pinned, LOAD_BYTES, 0)).is_ok(),
-                call!(cuStreamCreate(&mut stream, flags)).is_ok(),
-            )
-        };
-        let mut pageable = (!is_pinned).then(|| vec![0; LOAD_BYTES]);
-        let buffer =
-            pageable.as_mut().map_or(pinned as usize, |buffer| buffer.as_mut_ptr() as usize);
+    fn new(staging: &Staging, half: usize) -> Self {
+        let (mut stream, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the pointer is to a local, and the staging's context is current.
+        let created = unsafe { call!(cuStreamCreate(&mut stream, flags)) };
         Self {
-            buffer,
-            pageable,
-            stream: if has_stream { stream } else { null_mut() },
+            buffer: staging.pages.as_ptr() as usize + half * LOAD_BYTES,
+            stream: created.map_or(null_mut(), |()| stream),
             in_flight: &[],
         }
     }
@@ -145,9 +169,6 @@ impl Drop for Slot<'_> {
             call!(cuStreamSynchronize(self.stream)).ok();
             if !self.stream.is_null() {
                 call!(cuStreamDestroy_v2(self.stream)).ok();
-            }
-            if self.pageable.is_none() {
-                call!(cuMemFreeHost(self.buffer as _)).ok();
             }
         }
     }

@@ -56,6 +56,8 @@ pub struct Memory {
     pub allocations: BTreeMap<usize, Allocation>,
     pub physical: HashMap<usize, Physical>,
     pub pools: HashMap<usize, Pool>,
+    /// The size of each range of the caller's own memory that is pinned.
+    pub registered: HashMap<usize, usize>,
 }
 
 impl Memory {
@@ -129,7 +131,9 @@ impl Memory {
     }
 
     pub fn host_bytes(&self) -> usize {
-        self.allocated_bytes(|memory| memory.kind == Kind::Pinned) + self.physical_bytes(None)
+        self.allocated_bytes(|memory| memory.kind == Kind::Pinned)
+            + self.physical_bytes(None)
+            + self.registered.values().sum::<usize>()
     }
 
     fn allocated_bytes(&self, counts: impl Fn(&&Allocation) -> bool) -> usize {

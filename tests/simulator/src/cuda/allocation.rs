@@ -29,6 +29,13 @@ entry_points! {
     fn cuMemHostAlloc(machine, address: Out<usize>, bytes: usize, _flags: u32) {
         address.set(allocate(machine, Kind::Pinned, bytes)?)?;
     }
+    fn cuMemHostRegister_v2(machine, address: usize, bytes: usize, _flags: u32) {
+        machine.current()?;
+        require(machine.memory.registered.insert(address, bytes).is_none(), INVALID_VALUE)?;
+    }
+    fn cuMemHostUnregister(machine, address: usize) {
+        machine.memory.registered.remove(&address).ok_or(INVALID_VALUE)?;
+    }
     fn cuMemAdvise(machine, address: usize, bytes: usize, _advice: u32, _device: i32) {
         let found = machine.memory.containing(address, bytes);
         require(found.is_some_and(|memory| memory.kind == Kind::Managed), INVALID_VALUE)?;
