@@ -3,6 +3,8 @@
 import pytest
 import simulated
 
+import reclaim
+
 ADDS_UP = """
 def adds_up(gpu):
     parts = gpu.tensor_bytes + gpu.cache_bytes + (gpu.native_bytes or 0) + gpu.unattributed_bytes
@@ -32,6 +34,19 @@ def test_looking_does_not_start_cuda():
         reclaim.status(), reclaim.free_all()
         assert sim.contexts() == 1
     """)
+
+
+def test_a_toolkits_stub_of_the_driver_is_not_taken_for_it(tmp_path):
+    # Any other library will do for the stub: all that matters is that it is found first.
+    (tmp_path / "libcuda.so").symlink_to(reclaim._core.__file__)
+    run(
+        """
+        Owner(GiB)
+        report = reclaim.free_all()
+        assert report.confirmed and report.freed_bytes == GiB, report
+        """,
+        LD_LIBRARY_PATH=f"{tmp_path}:{simulated.driver_folder().name}",
+    )
 
 
 @pytest.mark.parametrize("started", [False, True])

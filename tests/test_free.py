@@ -48,6 +48,18 @@ LEAKS = {
         "net",
         "del net",
     ],
+    "a model that hooks its own activation": [
+        "net = watch(nn.Linear(1024, 1024).to(DEVICE))",
+        "net.hidden = net(torch.ones(2, 1024, device=DEVICE))\nnet.out = net.hidden.sin()",
+        "net.hidden.register_hook(lambda grad, net=net: setattr(net, 'seen', grad));",
+        "del net",
+    ],
+    "an optimizer that steps in a hook": [
+        "net = watch(nn.Linear(1024, 1024).to(DEVICE))\nopt = torch.optim.SGD([net.weight])",
+        "net.weight.register_post_accumulate_grad_hook(lambda _, opt=opt: opt.step());",
+        "net(torch.ones(1024, device=DEVICE)).sum().backward()",
+        "del net, opt",
+    ],
     "the compiler's cache": [
         "net = watch(nn.Sequential(nn.Linear(1024, 1024), nn.ReLU()).to(DEVICE))",
         "net[0].register_forward_hook(lambda _, __, out, net=net: out * net.training);",
@@ -64,6 +76,22 @@ def test_frees_what_only_hidden_references_hold(book, device, leak):
     assert book.alive() > 0
     reclaim.free_all()
     assert book.alive() == 0
+
+
+def test_hooks_that_a_live_graph_will_call_are_kept(book, device):
+    book.run("""
+        def forward():
+            weight, factor = block().requires_grad_(), block() * 3
+            hidden = weight * 2
+            hidden.register_hook(lambda grad: grad * factor * hidden.requires_grad)
+            weight.register_post_accumulate_grad_hook(lambda _: seen.append(weight.grad.mean()))
+            return hidden.sum()
+        seen = []
+        loss = forward()
+    """)
+    assert reclaim.holders("loss").holders[0].alone_bytes >= 12 * MiB
+    reclaim.free_all()
+    book.run("loss.backward()\nassert seen == [6]")
 
 
 def test_drops_the_last_traceback_and_names_its_locals(book, device):

@@ -149,6 +149,29 @@ def test_host_data_leaves_ram_and_stays_usable(book):
     assert book["array[4000:4003].tolist()"] == [4000, -1, 4002] and not parked_files()
 
 
+@pytest.mark.parametrize(
+    "lender",
+    [
+        "bytearray(1 << 20)",
+        "memoryview(bytearray(1 << 20))",
+        "array.array('B', bytes(1 << 20))",
+        "mmap.mmap(-1, 1 << 20)",
+        "ctypes.create_string_buffer(1 << 20)",
+    ],
+)
+def test_a_tensor_on_a_python_buffer_goes_on_sharing_it(book, lender):
+    book.run(f"import array, ctypes, mmap\nlender = {lender}")
+    book.run("data = torch.frombuffer(lender, dtype=torch.uint8, offset=8)")
+    report = reclaim.park("data", to="disk")
+    assert not report.moved and "would not follow the move" in report.skipped[0].name
+    book.run("data[0] = 7\nassert bytes(lender)[8] == 7")
+
+
+def test_a_tensor_on_a_buffer_that_no_one_else_has_is_parked(book):
+    book.run("data = torch.frombuffer(bytearray(b'a' * (1 << 20)), dtype=torch.uint8)")
+    assert moved(reclaim.park("data", to="disk")) == MiB and book["data[-1]"] == ord("a")
+
+
 def test_a_loaded_checkpoint_is_parked(book):
     book.run("torch.save({'w': block()}, 'saved.pt')\nsaved = torch.load('saved.pt')")
     assert moved(reclaim.park("saved", to="disk")) == 4 * MiB and book["saved['w'].mean()"] == 1

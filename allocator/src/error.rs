@@ -5,6 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use bytesize::ByteSize;
 use cudarc::driver::sys::CUresult;
 
+use crate::entry_point::Missing;
+
 pub type Result<T> = std::result::Result<T, Error>;
 
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -53,6 +55,15 @@ impl Error {
             Self::Panicked => CUresult::CUDA_ERROR_UNKNOWN,
         };
         code as u32
+    }
+}
+
+impl From<Missing> for Error {
+    fn from(missing: Missing) -> Self {
+        match missing {
+            Missing::Driver => Self::NoDriver,
+            Missing::Symbol(name) => Self::MissingSymbol(name),
+        }
     }
 }
 

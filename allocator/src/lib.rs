@@ -10,12 +10,12 @@ mod backing;
 pub mod cache;
 mod call_stack;
 mod driver;
+pub mod entry_point;
 mod error;
 mod fork;
 pub mod host;
 pub mod plugin;
 pub mod segments;
-
 mod variant;
 
 pub use driver::adopt_current_device;

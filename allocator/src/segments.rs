@@ -151,8 +151,9 @@ pub fn contains(address: usize) -> Result<bool> {
     Ok(ledger()?.live.contains_key(&address))
 }
 
-pub fn has_host_memory() -> bool {
-    ledger().is_ok_and(|ledger| ledger.usage(|_| true).host_bytes > 0)
+/// The host memory of all segments.
+pub fn host_bytes() -> usize {
+    ledger().map_or(0, |ledger| ledger.usage(|_| true).host_bytes)
 }
 
 /// How much of a range, which starts in a segment or in memory that is not ours, is host memory.

@@ -13,8 +13,9 @@ pub use pooled::Pooled;
 pub use spill::{Spill, take_with_host_memory};
 
 use crate::driver::{Context, Holding};
+use crate::host::Ram;
 use crate::segments::{Request, Usage};
-use crate::{Error, Result, host};
+use crate::{Error, Result};
 
 /// A request, with what a backing needs to know to decide on it.
 pub struct Order<'a> {
@@ -45,7 +46,7 @@ impl Order<'_> {
     }
 
     fn host_room(&self) -> usize {
-        host::room(self.held_in_all.host_bytes)
+        Ram::now(self.held_in_all.host_bytes).map_or(0, |ram| ram.room_bytes() as usize)
     }
 }
 

@@ -1,16 +1,12 @@
 //! Everything we ask of the CUDA driver.
 #![allow(unsafe_code)]
 
-/// Calls the driver. Unlike cudarc, it makes a missing library or symbol an error, not a panic.
 macro_rules! cuda {
-    ($function:ident($($argument:expr),*)) => {{
-        static FOUND: std::sync::OnceLock<$crate::Result<()>> = std::sync::OnceLock::new();
-        let name = stringify!($function);
-        match FOUND.get_or_init(|| $crate::driver::find(name)) {
-            Ok(()) => $crate::driver::check(name, cudarc::driver::sys::$function($($argument),*)),
-            Err(missing) => Err(missing.clone()),
-        }
-    }};
+    ($function:ident($($argument:expr),*)) => {
+        $crate::call_driver!($crate::entry_point::Loading::IfNeeded, $function($($argument),*))
+            .map_err($crate::Error::from)
+            .and_then(|code| $crate::driver::check(stringify!($function), code))
+    };
 }
 
 mod memory;
@@ -28,17 +24,6 @@ pub use streams::{Capture, Event};
 use crate::{Error, Result};
 
 const RELAXED: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-
-fn find(symbol: &'static str) -> Result<()> {
-    // SAFETY: the driver is safe to load, and the symbol is not called.
-    unsafe {
-        if !sys::is_culib_present() {
-            return Err(Error::NoDriver);
-        }
-        let found = sys::culib().get::<*const ()>(symbol.as_bytes());
-        found.map(drop).map_err(|_| Error::MissingSymbol(symbol))
-    }
-}
 
 #[inline]
 fn check(call: &'static str, code: CUresult) -> Result<()> {

@@ -16,6 +16,7 @@ const SLACK_BYTES: u64 = 4 * MIB;
 pub struct Reading {
     gpus: Vec<Gpu>,
     ram: Ram,
+    resident_bytes: u64,
     /// What the frameworks say they have taken from the driver.
     taken: Amounts,
     pub cached: Vec<(&'static str, Place, u64)>,
@@ -27,6 +28,7 @@ impl Reading {
         Ok(Self {
             gpus: gpu::read_in_use(notes),
             ram: machine::ram()?,
+            resident_bytes: machine::resident_bytes(),
             taken: usages
                 .iter()
                 .map(|(_, usage)| (usage.place, usage.live_bytes + usage.cached_bytes))
@@ -119,7 +121,7 @@ impl Reading {
         if place.is_gpu() {
             self.nvml(place).map(gpu::Memory::used_bytes)
         } else {
-            Some(self.ram.resident_bytes)
+            Some(self.resident_bytes)
         }
     }
 

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::time::Instant;
 
 use bytesize::ByteSize;
+use itertools::Itertools;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
@@ -77,12 +78,18 @@ impl<'py> Run<'py> {
     /// Writes the plan into the report. `otherwise` names memory that no dropped reference held.
     pub fn record(&mut self, survey: &Survey<'py>, plan: &Plan, otherwise: &str) -> PyResult<()> {
         self.take_back_what_survived(survey);
+        // Holders may share a name, as a compiler's many modules do, and a later walk may repeat one.
+        let dropped = &mut self.report.dropped;
+        let mut lines = (0..dropped.len()).into_group_map_by(|&at| dropped[at].name.clone());
         for item in plan.items(survey, otherwise) {
-            match self.report.dropped.iter_mut().rev().take(SAME_NAME_WINDOW).find(|known| {
-                known.name == item.name && (known.device == item.device || item.bytes == 0)
-            }) {
-                Some(known) => known.bytes += item.bytes,
-                None => self.report.dropped.push(item),
+            let namesakes = lines.entry(item.name.clone()).or_default();
+            match namesakes.iter().find(|&&at| dropped[at].device == item.device || item.bytes == 0)
+            {
+                Some(&at) => dropped[at].bytes += item.bytes,
+                None => {
+                    namesakes.push(dropped.len());
+                    dropped.push(item);
+                }
             }
         }
         (self.report.held, self.report.next) = plan.remainder(survey, &mut self.notes)?;
@@ -230,9 +237,6 @@ fn untrimmed_caches(
     items.retain(|item| item.bytes >= MIB);
     Ok(items)
 }
-
-/// Holders with one name, such as a compiler's many modules, are listed near each other.
-const SAME_NAME_WINDOW: usize = 64;
 
 /// Waits for each GPU, which is also the only way to learn that a kernel has faulted.
 fn fatal_fault(notes: &mut Notes) -> Option<String> {

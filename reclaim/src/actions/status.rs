@@ -23,7 +23,7 @@ pub fn status(py: Python<'_>) -> PyResult<Status> {
             .collect();
         let ram = machine::ram()?;
         let host = HostStatus {
-            process_bytes: ram.resident_bytes,
+            process_bytes: machine::resident_bytes(),
             available_bytes: ram.available_bytes,
             total_bytes: ram.total_bytes,
             frameworks: uses_at(&usages, Place::Host),

@@ -20,7 +20,8 @@ impl Framework for Keras {
     }
 
     fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
-        Ok(Some(Box::new(Marker(loaded(py, self.module())?.getattr("Layer")?.cast_into()?, LAYER))))
+        let layer = loaded(py, self.module())?.getattr("Layer")?.cast_into()?;
+        Ok(Some(Box::new(Marker(vec![(layer, LAYER)]))))
     }
 
     fn opaque_kinds(&self) -> &'static [Kind] {

@@ -1,11 +1,21 @@
-//! The interpreter's own memory: its memoised functions, and the C allocator beneath it.
+//! The interpreter's own memory: its memoised functions, its buffers, and the C allocator beneath it.
 
 use pyo3::prelude::*;
 
 use super::{BoxedInspector, Caution, Framework, Notes, Registration};
+use crate::heap::reflect::{imported, own_attribute};
 use crate::heap::{Kind, Marker};
 
 pub const MEMOISED: Kind = "functools.lru_cache";
+/// Writable memory that another object can borrow.
+pub const RAW_BUFFER: Kind = "raw buffer";
+const MARKED: [(&str, &str, Kind); 5] = [
+    ("functools", "_lru_cache_wrapper", MEMOISED),
+    ("builtins", "bytearray", RAW_BUFFER),
+    ("array", "array", RAW_BUFFER),
+    ("mmap", "mmap", RAW_BUFFER),
+    ("ctypes", "Array", RAW_BUFFER),
+];
 
 struct Interpreter;
 inventory::submit!(Registration(&Interpreter));
@@ -20,8 +30,10 @@ impl Framework for Interpreter {
     }
 
     fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
-        let class = py.import("functools")?.getattr("_lru_cache_wrapper")?;
-        Ok(Some(Box::new(Marker(class.cast_into()?, MEMOISED))))
+        let classes = MARKED.iter().filter_map(|&(module, name, kind)| {
+            Some((own_attribute(imported(py, module)?.as_any(), name)?.cast_into().ok()?, kind))
+        });
+        Ok(Some(Box::new(Marker(classes.collect()))))
     }
 
     #[allow(unsafe_code)]

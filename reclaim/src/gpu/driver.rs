@@ -5,21 +5,19 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::null_mut;
-use std::sync::OnceLock;
 
 use cudarc::driver::sys::{self, CUresult};
-use libloading::os::unix::{Library, RTLD_LAZY};
 use pyo3::PyErr;
+use vramreclaim_allocator::entry_point::Missing;
 
 use crate::error::ReclaimError;
 
-/// Calls the driver. cudarc alone would panic on a missing library or symbol.
 macro_rules! call {
     ($function:ident($($argument:expr),*)) => {{
-        static FOUND: std::sync::OnceLock<()> = std::sync::OnceLock::new();
-        let name = stringify!($function);
-        $crate::gpu::driver::require(name, &FOUND)
-            .and_then(|()| $crate::gpu::driver::check(name, cudarc::driver::sys::$function($($argument),*)))
+        use vramreclaim_allocator::{call_driver, entry_point::Loading};
+        call_driver!(Loading::Never, $function($($argument),*))
+            .map_err($crate::gpu::driver::Error::from)
+            .and_then(|code| $crate::gpu::driver::check(stringify!($function), code))
     }};
 }
 
@@ -58,6 +56,15 @@ impl Error {
     }
 }
 
+impl From<Missing> for Error {
+    fn from(missing: Missing) -> Self {
+        match missing {
+            Missing::Driver => Self::NotStarted,
+            Missing::Symbol(name) => Self::MissingSymbol(name),
+        }
+    }
+}
+
 impl From<Error> for PyErr {
     fn from(error: Error) -> Self {
         ReclaimError::new_err(error.to_string())
@@ -65,30 +72,6 @@ impl From<Error> for PyErr {
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
-
-/// Only success is remembered, in `found`: CUDA may yet be loaded.
-pub fn require(symbol: &'static str, found: &OnceLock<()>) -> Result<()> {
-    if found.get().is_none() {
-        find(symbol)?;
-        found.get_or_init(|| ());
-    }
-    Ok(())
-}
-
-fn find(symbol: &'static str) -> Result<()> {
-    // SAFETY: the library is opened only if it is already loaded, and the symbol is not called.
-    unsafe {
-        Library::open(Some("libcuda.so.1"), RTLD_LAZY | libc::RTLD_NOLOAD)
-            .map_err(|_| Error::NotStarted)?;
-        if !sys::is_culib_present() {
-            return Err(Error::NotStarted);
-        }
-        sys::culib()
-            .get::<*const ()>(symbol.as_bytes())
-            .map(drop)
-            .map_err(|_| Error::MissingSymbol(symbol))
-    }
-}
 
 pub fn check(call: &'static str, code: CUresult) -> Result<()> {
     match code {

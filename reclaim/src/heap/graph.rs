@@ -54,16 +54,15 @@ impl Adjacency {
         self.of(node).iter().copied().zip(labels.iter().copied()).filter(|edge| edge.1 != 0)
     }
 
-    /// Adds each `(source, target)` as the last edge of its row, by moving the later rows along.
-    /// No two may have one source.
+    /// Adds each `(source, target)` at the end of its row, by moving the later rows along.
     pub fn append(&mut self, mut edges: Vec<(Node, Node)>) {
-        edges.sort_unstable();
+        edges.sort_by_key(|edge| edge.0);
         let (mut end, mut last_row) = (self.edges(), self.rows());
         self.targets.resize(end + edges.len(), 0);
         self.labels.resize(end + edges.len(), 0);
         for (earlier, &(source, target)) in edges.iter().enumerate().rev() {
             let later_rows = source as usize + 1..=last_row;
-            let at = self.row(source).end;
+            let at = if later_rows.is_empty() { end } else { self.row(source).end };
             self.targets.copy_within(at..end, at + earlier + 1);
             self.labels.copy_within(at..end, at + earlier + 1);
             (self.targets[at + earlier], self.labels[at + earlier]) = (target, 0);

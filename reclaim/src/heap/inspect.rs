@@ -59,6 +59,7 @@ impl Buffer {
 #[derive(Default)]
 pub struct Findings<'py> {
     pub(super) links: Vec<(Bound<'py, PyAny>, &'static Link)>,
+    pub(super) elsewhere: Vec<[Bound<'py, PyAny>; 2]>,
     pub(super) buffer: Option<Buffer>,
     pub(super) is_dead_end: bool,
 }
@@ -70,6 +71,11 @@ impl<'py> Findings<'py> {
         if !target.is_none() && !target.is_exact_instance_of::<PyString>() {
             self.links.push((target, link));
         }
+    }
+
+    /// Records a Python reference that another object holds, and that only this one reveals.
+    pub fn link_between(&mut self, source: Bound<'py, PyAny>, target: Bound<'py, PyAny>) {
+        self.elsewhere.push([source, target]);
     }
 
     /// Keeps the walk from following what the collector sees in the inspected object.
@@ -100,12 +106,12 @@ pub trait Inspector<'py> {
     ) -> PyResult<()>;
 }
 
-/// Only gives a type's instances a kind: the collector already sees what is in them.
-pub struct Marker<'py>(pub Bound<'py, PyType>, pub Kind);
+/// Only gives each type's instances a kind: the collector already sees what is in them.
+pub struct Marker<'py>(pub Vec<(Bound<'py, PyType>, Kind)>);
 
 impl<'py> Inspector<'py> for Marker<'py> {
     fn patterns(&self) -> Vec<(Pattern<'py>, Kind)> {
-        vec![(Pattern::Subclass(self.0.clone()), self.1)]
+        self.0.iter().map(|(class, kind)| (Pattern::Subclass(class.clone()), *kind)).collect()
     }
 
     fn inspect(&self, _: Kind, _: &Bound<'py, PyAny>, _: &mut Findings<'py>) -> PyResult<()> {

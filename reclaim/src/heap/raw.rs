@@ -321,6 +321,25 @@ pub fn instance_dict<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyDic
     dict.ok()?.cast_into().ok()
 }
 
+/// The addresses that an object shows through the buffer protocol.
+pub fn exported_range(object: &Bound<'_, PyAny>) -> Option<Range<usize>> {
+    // The stable ABI for 3.10 has only this older form of the protocol, which PyO3 leaves out.
+    unsafe extern "C" {
+        fn PyObject_AsReadBuffer(
+            object: Pointer,
+            start: *mut *const c_void,
+            bytes: *mut ffi::Py_ssize_t,
+        ) -> c_int;
+    }
+    let (mut start, mut bytes) = (ptr::null(), 0);
+    // SAFETY: the object is alive, the other pointers are to locals, and the memory is not read.
+    if unsafe { PyObject_AsReadBuffer(object.as_ptr(), &mut start, &mut bytes) } != 0 {
+        drop(PyErr::take(object.py()));
+        return None;
+    }
+    Some(start.addr()..start.addr() + bytes as usize)
+}
+
 /// Moves an object out of the frozen generation, into the youngest.
 pub fn thaw(object: &Bound<'_, PyAny>) {
     let object = object.as_ptr();

@@ -26,7 +26,8 @@ pub fn imported<'py>(py: Python<'py>, name: &str) -> Option<Bound<'py, PyModule>
 }
 
 pub fn all_modules(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
-    Ok(py.import(intern!(py, "sys"))?.getattr(intern!(py, "modules"))?.cast_into()?)
+    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
+    MODULES.import(py, "sys", "modules").cloned()
 }
 
 /// An entry of the instance's own `__dict__`.

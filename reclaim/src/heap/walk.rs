@@ -37,6 +37,8 @@ pub struct Walk<'py> {
     /// For each of the heap's kinds, its inspector's position.
     inspector_of: Vec<usize>,
     inspected: usize,
+    /// Edges out of nodes that may have been traversed already.
+    late_edges: Vec<(Node, Node)>,
     budget_bytes: usize,
     /// Nodes from this one on were found only in the collector's list.
     first_unrooted: Node,
@@ -84,6 +86,7 @@ impl<'py> Walk<'py> {
             inspectors,
             inspector_of,
             inspected: 0,
+            late_edges: Vec::new(),
             // Node and edge numbers are 32 bits wide.
             budget_bytes: (budget_bytes as usize).min(u32::MAX as usize * BYTES_PER_EDGE / 2),
             first_unrooted: Node::MAX,
@@ -125,7 +128,8 @@ impl<'py> Walk<'py> {
         let mut heap = self.heap;
         heap.objects.shrink();
         heap.stack_references.sort_unstable();
-        heap.forward.append(heap.buffers.merge_overlaps(|node| node < self.first_unrooted));
+        self.late_edges.extend(heap.buffers.merge_overlaps(|node| node < self.first_unrooted));
+        heap.forward.append(self.late_edges);
         heap.reaches_buffer =
             heap.backward().reachable(heap.buffers().map(|(node, _)| node), |_| true);
         Ok(heap)
@@ -160,6 +164,11 @@ impl<'py> Walk<'py> {
             all.dead_ends.extend(mem::take(&mut found.is_dead_end).then_some(node as usize));
             if let Some(buffer) = found.buffer.take() {
                 self.heap.buffers.push(node, buffer);
+            }
+            for ends in found.elsewhere.drain(..) {
+                let [source, target] =
+                    ends.map(|end| self.add(&end).filter(|&end| !self.is_boundary(end)));
+                self.late_edges.extend(source.zip(target));
             }
             for (target, link) in found.links.drain(..) {
                 if let Some(target) = self.add(&target).filter(|&target| !self.is_boundary(target))

@@ -22,9 +22,10 @@ impl Sample {
         let mut gauges = frameworks::ask(py, &mut Notes::default(), "count", on_gpus)?.concat();
         // A framework that holds nothing and keeps no peak would only hide the others' peaks.
         gauges.retain(|(_, gauge)| gauge.usage.live_bytes > 0 || gauge.peak_bytes.is_some());
-        gauges.extend(machine::resident_and_peak_bytes().map(|(live_bytes, peak_bytes)| {
-            let usage = Usage { place: Place::Host, live_bytes, cached_bytes: 0 };
-            ("process", Gauge { peak_bytes, ..usage.into() })
+        gauges.extend(machine::Size::now().map(|size| {
+            let usage =
+                Usage { place: Place::Host, live_bytes: size.resident_bytes, cached_bytes: 0 };
+            ("process", Gauge { peak_bytes: size.peak_bytes, ..usage.into() })
         }));
         Ok(Self(gauges))
     }

@@ -3,11 +3,14 @@
 //! A storage may be changed only if the walk accounts for every reference to it and to its
 //! tensors. Anything left over could be holding the address, and would read freed memory.
 
+use std::cell::OnceCell;
+
 use itertools::Itertools;
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::inspect::{BASE, DATA};
+use super::lenders::Lenders;
 use super::{TENSOR, Torch};
 use crate::heap::Node;
 use crate::heap::reflect::class_name;
@@ -34,6 +37,7 @@ pub struct Gate<'a, 'py> {
     /// The caller's stack holds these, in a way that cannot be counted.
     passed: Vec<Node>,
     threads: ThreadReach<'a>,
+    lenders: OnceCell<Lenders>,
 }
 
 impl<'a, 'py> Gate<'a, 'py> {
@@ -48,7 +52,7 @@ impl<'a, 'py> Gate<'a, 'py> {
             .iter()
             .filter(|target| target.passed_itself)
             .filter_map(|target| survey.heap.node_of(&target.object));
-        Self { survey, torch, change, passed: passed.collect(), threads }
+        Self { survey, torch, change, passed: passed.collect(), threads, lenders: OnceCell::new() }
     }
 
     /// The storage's tensors, or the reason that it must be left alone.
@@ -107,16 +111,23 @@ impl<'a, 'py> Gate<'a, 'py> {
         {
             return Ok(Some("native code holds a view of it".into()));
         }
-        let is_foreign = buffer.away.is_none()
-            && self.change == Change::Move
-            && match buffer.place.is_gpu() {
-                true => !self
-                    .torch
-                    .native
-                    .call_method1(intern!(py, "_has_Standard_Deleter"), (handle,))?
-                    .is_truthy()?,
-                false => storage.call_method0("is_shared")?.is_truthy()?,
-            };
+        if buffer.away.is_some() || self.change != Change::Move {
+            return Ok(None);
+        }
+        let lenders = buffer.borrowed.then(|| self.lenders.get_or_init(|| Lenders::of(heap)));
+        if let Some(class) = lenders.and_then(|lenders| lenders.class_at(heap, buffer.address)) {
+            return Ok(Some(format!(
+                "it lies in a {class}, which would not follow the move; tensor.clone() makes one that can go"
+            )));
+        }
+        let is_foreign = match buffer.place.is_gpu() {
+            true => !self
+                .torch
+                .native
+                .call_method1(intern!(py, "_has_Standard_Deleter"), (handle,))?
+                .is_truthy()?,
+            false => storage.call_method0("is_shared")?.is_truthy()?,
+        };
         Ok(is_foreign.then(|| {
             "it is shared with another library or process, which would not follow the move".into()
         }))

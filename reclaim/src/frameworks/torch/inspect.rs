@@ -34,6 +34,7 @@ pub static GRAPH: Link = Link { label: " -> autograd graph", native: true };
 pub static BASE: Link = Link { label: "._base", native: true };
 static COMPONENT: Link = Link { label: " -> sparse component", native: true };
 pub static UNPACK_HOOK: Link = Link { label: " -> saved-tensor hook", native: false };
+pub static HOOKS: Link = Link { label: " -> gradient hook", native: false };
 static PYTHON: Link = Link { label: "", native: false };
 
 const SPARSE_COMPONENTS: [&str; 7] =
@@ -121,7 +122,28 @@ impl<'py> Tensors<'py> {
         if may_have_grad && self.engine.is_quiet(tensor.py()) {
             found.link(torch.get(tensor, "grad")?, &GRAD);
         }
+        self.hooks(tensor, &node, found)?;
         found.link(node, &GRAPH);
+        Ok(())
+    }
+
+    /// C++ holds each dict of hooks too: with a leaf itself, and otherwise with the tensor's node.
+    fn hooks(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+        node: &Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()> {
+        if !self.torch.flag(tensor, "requires_grad")? {
+            return Ok(());
+        }
+        let hooks = self.torch.get(tensor, "_backward_hooks")?;
+        if node.is_none() {
+            found.link(self.torch.get(tensor, "_post_accumulate_grad_hooks")?, &HOOKS);
+        } else if !hooks.is_none() {
+            found.link_between(node.clone(), hooks.clone());
+        }
+        found.link(hooks, &HOOKS);
         Ok(())
     }
 

@@ -1,12 +1,12 @@
 //! Garbage in cycles that pass through C++, which the collector cannot break: a weight tied to its
 //! gradient by `backward(create_graph=True)`, or a model that keeps an output whose graph keeps
-//! the model, as under checkpointing.
+//! the model, as under checkpointing or through a gradient hook.
 
 use itertools::Itertools;
 use pyo3::prelude::*;
 use pyo3::types::PyFunction;
 
-use super::inspect::{BASE, FUNCTION, GRAD, GRAPH, NODE, UNPACK_HOOK};
+use super::inspect::{BASE, FUNCTION, GRAD, GRAPH, HOOKS, NODE, UNPACK_HOOK};
 use super::{TENSOR, Torch};
 use crate::heap::{Heap, Node};
 use crate::notebook::{Role, Slot};
@@ -15,7 +15,9 @@ use crate::survey::Survey;
 /// Where a cycle could leave the graph: at a gradient, or for a Python object.
 pub fn suspects<'a>(heap: &'a Heap<'_>) -> impl Iterator<Item = Node> + 'a {
     let hooked = heap.all(NODE).filter(|&node| heap.links(node).any(|(_, link)| !link.native));
-    let tied = heap.all(TENSOR).filter(|&tensor| has_tied_gradient(heap, tensor));
+    let tied = heap
+        .all(TENSOR)
+        .filter(|&tensor| has_tied_gradient(heap, tensor) || heap.linked(tensor, &HOOKS).is_some());
     tied.chain(hooked).chain(heap.all(FUNCTION)).filter(|&node| heap.matters(node))
 }
 
@@ -59,22 +61,28 @@ pub fn cuts<'py>(survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
         return Ok(Vec::new());
     }
     let torch = Torch::new(py)?;
-    let mut tensors = Vec::new();
+    let (mut tensors, mut cuts) = (Vec::new(), Vec::new());
     for node in heap.all(TENSOR).filter(is_garbage) {
+        if torch.unseen_native_owners(heap, node)? > 0 {
+            continue;
+        }
+        let is_leaf = heap.linked(node, &GRAPH).is_none();
         // A view cannot be detached, but its base can.
-        let has_graph = heap.linked(node, &GRAPH).is_some() && heap.linked(node, &BASE).is_none();
-        if (has_graph || has_tied_gradient(heap, node))
-            && torch.unseen_native_owners(heap, node)? == 0
-        {
+        let has_graph = !is_leaf && heap.linked(node, &BASE).is_none();
+        if has_graph || has_tied_gradient(heap, node) {
             tensors.push((heap.object(node).clone(), has_graph));
         }
+        let hooks = heap
+            .links(node)
+            .filter(|(hooks, link)| is_leaf && **link == HOOKS && is_garbage(hooks));
+        cuts.extend(hooks.map(|(hooks, _)| Slot::method(heap.object(hooks).clone(), "clear")));
     }
-    let cut = move || {
+    cuts.push(Slot::Call(Box::new(move || {
         let torch = Torch::new(py)?;
         tensors.iter().try_for_each(|(tensor, has_graph)| match has_graph {
             true => torch.call("detach_", (tensor,)).map(drop),
             false => torch.set(tensor, "grad", py.None()),
         })
-    };
-    Ok(vec![Slot::Call(Box::new(cut))])
+    })));
+    Ok(cuts)
 }

@@ -10,6 +10,7 @@ pub mod gate;
 mod home;
 mod inspect;
 mod knots;
+mod lenders;
 pub mod lodging;
 pub mod models;
 mod property;

@@ -62,7 +62,7 @@ pub fn segments(py: Python<'_>) -> PyResult<Option<Vec<Segment>>> {
 
 /// Under `use_allocator`, torch counts host memory as the GPU's. This puts it under the host.
 pub fn move_host_share(py: Python<'_>, usages: &mut Vec<Usage>) -> PyResult<()> {
-    if !ledger::has_host_memory() {
+    if ledger::host_bytes() == 0 {
         return Ok(());
     }
     let mut host = Usage { place: Place::Host, live_bytes: 0, cached_bytes: 0 };
