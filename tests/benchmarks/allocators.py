@@ -12,38 +12,22 @@ import csv
 import ctypes
 import functools
 import lzma
-import multiprocessing
 import os
 import subprocess
 import sys
 import tempfile
-import time
 import timeit
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import median
 
 import torch
+from timing import apart, seconds
 from torch.cuda.memory import CUDAPluggableAllocator, change_current_allocator
 
 import reclaim
 
 HERE = Path(__file__).resolve().parent
 MiB = 1 << 20
-
-
-def apart(function, *arguments, start="fork"):
-    """Runs a function in a new process. This one never starts CUDA, so it can fork."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as pool:
-        return pool.submit(function, *arguments).result()
-
-
-def seconds(work):
-    torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    torch.cuda.synchronize()
-    return time.perf_counter() - start
 
 
 @functools.cache

@@ -1,9 +1,9 @@
-"""Measures freeing, looking and moving, each beside its baseline.
+"""Measures every public function, through Python and through its magic, beside its baseline.
 
-    python tests/benchmarks/core.py [free] [heaps] [moves] [spill] [pretrained]
+    python tests/benchmarks/core.py [free] [moves] [spill] [others] [pretrained] [untrained]
 
-`moves` and `spill` need a GPU. `pretrained` downloads three models. Each part runs in an IPython
-shell in a process of its own.
+`moves` and `spill` need a GPU. `pretrained` downloads three models, and `untrained` builds the same
+three with random weights. Each part runs in an IPython shell in a process of its own.
 """
 
 import gc
@@ -11,12 +11,11 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 from statistics import median
 
-import psutil
 import torch
+from timing import race, seconds, show
 
 import reclaim
 
@@ -37,32 +36,6 @@ def llama(hidden, layers, dtype=torch.float32):
         lambda layer: [p.data.normal_(std=0.02) for p in layer.parameters(recurse=False)]
     )
 """
-
-
-def seconds(work):
-    if HAS_GPU:
-        torch.cuda.synchronize()
-    start = time.perf_counter()
-    work()
-    if HAS_GPU:
-        torch.cuda.synchronize()
-    return time.perf_counter() - start
-
-
-def race(contenders, rounds=5, prepare=lambda: None):
-    """The median time of each, taking turns so that all meet the same noise."""
-    times = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, work in contenders.items():
-            prepare()
-            times[name].append(seconds(work))
-    return {name: median(taken) for name, taken in times.items()}
-
-
-def show(title, times, *comparisons):
-    print(f"{title}: " + ", ".join(f"{name} {taken * 1e3:.1f} ms" for name, taken in times.items()))
-    for ours, baseline in comparisons:
-        print(f"    {ours} is {times[baseline] / times[ours]:.2f} times as fast as {baseline}")
 
 
 def folk_remedy():
@@ -124,53 +97,7 @@ def free(book):
     show("deleting a model", times, ("release()", "del + gc.collect() + empty_cache()"))
 
 
-HEAPS = {
-    "objects": (1_000_000, "it = [[n] for n in range(N)] + [block()]"),
-    "objects ": (10_000_000, "it = [[n] for n in range(N)] + [block()]"),
-    "lists in a chain": (1_000_000, "it = [block()]\nfor _ in range(N):\n    it = [it]"),
-    "tensors in a doubly linked list": (
-        100_000,
-        "it = [0, 0, 0]\nfor _ in range(N):\n    it = [it, torch.ones(1), 0]\n    it[0][2] = it",
-    ),
-    "tensors": (100_000, "it = [torch.ones(1) for _ in range(N)]"),
-    "autograd nodes": (
-        100_000,
-        "it = torch.ones(1, requires_grad=True)\nfor _ in range(N):\n    it = it.sin()",
-    ),
-}
-
-
-def walk_bytes():
-    reclaim.free_all()
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = psutil.Process().memory_info().rss
-    reclaim.holders()
-    return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 - before
-
-
-def heaps(book):
-    book.run(IMPORTS)
-    for_libraries = walk_bytes()
-    print(f"the walk takes {for_libraries / 2**20:.0f} MiB for the libraries alone")
-    for name, (count, cell) in HEAPS.items():
-        book.run(f"N = {count}\n{cell}")
-        each = (walk_bytes() - for_libraries) / count
-        looks = {
-            "gc.collect()": gc.collect,
-            "holders()": reclaim.holders,
-            "free_all()": reclaim.free_all,
-        }
-        show(
-            f"{count:,} {name.strip()}",
-            race(looks, 3),
-            ("holders()", "gc.collect()"),
-            ("free_all()", "gc.collect()"),
-        )
-        print(f"    the walk takes {each:.0f} more bytes for each")
-        book.run("del it")
-
-
-def round_trips(book, title):
+def round_trips(book, title, rounds=7):
     size = book["sum(p.nbytes for p in model.parameters())"]
     steps = {
         "model.cpu()": lambda: (book["model.cpu()"], torch.cuda.empty_cache()),
@@ -180,7 +107,7 @@ def round_trips(book, title):
         "%vram park": lambda: book.run("%vram park model"),
         "%vram restore": lambda: book.run("%vram restore model"),
     }
-    times = race(steps, 3)
+    times = race(steps, rounds)
     show(
         f"{title}, {size / 1e9:.2f} GB",
         times,
@@ -189,33 +116,48 @@ def round_trips(book, title):
     )
 
 
-def to_disk(book, title):
+def to_disk(book, title, count=5):
     def save():
         with tempfile.TemporaryFile(dir="/var/tmp") as file:
             return seconds(lambda: torch.save(book["model.state_dict()"], file))
 
-    # The second round counts: whoever goes first pays for the page cache's first touch.
-    for _ in range(2):
-        times = {"torch.save": save()}
-        times["park()"] = seconds(lambda: reclaim.park("model", to="disk", folder="/var/tmp"))
-        times["restore()"] = seconds(lambda: reclaim.restore("model"))
+    # The first round does not count: whoever goes first pays for the page cache's first touch.
+    rounds = [
+        (
+            save(),
+            seconds(lambda: reclaim.park("model", to="disk", folder="/var/tmp")),
+            seconds(lambda: reclaim.restore("model")),
+        )
+        for _ in range(1 + count)
+    ]
+    times = dict(
+        zip(
+            ("torch.save", "park()", "restore()"),
+            map(median, zip(*rounds[1:], strict=True)),
+            strict=True,
+        )
+    )
     show(f"{title}, to disk", times, ("park()", "torch.save"))
 
 
 def moves(book):
     book.run(f"{IMPORTS}\n{LLAMA}")
     cores = sorted(os.sched_getaffinity(0))
-    models = {
-        "5,000 small tensors": "nn.Sequential(*[nn.Linear(32, 32) for _ in range(2500)]).cuda()",
-        "a Llama": "llama(4096, 19, torch.bfloat16)",
-    }
-    for title, source in models.items():
+    models = [
+        (
+            "5,000 small tensors",
+            "nn.Sequential(*[nn.Linear(32, 32) for _ in range(2500)]).cuda()",
+            7,
+        ),
+        ("a Llama", "llama(4096, 19, torch.bfloat16)", 3),
+    ]
+    for title, source, rounds in models:
         book.run(f"model = {source}")
         for count in (len(cores), 2):
             os.sched_setaffinity(0, cores[:count])
-            round_trips(book, f"{title}, {count} cores")
+            round_trips(book, f"{title}, {count} cores", rounds)
         os.sched_setaffinity(0, cores)
-        to_disk(book, title)
+        to_disk(book, title, rounds - 2)
         reclaim.release("model")
 
 
@@ -246,7 +188,11 @@ def spill(book):
         plain, copied, (model, opt) = build(), build(), build()
         step(*plain), step(*copied, True), step(model, opt);
     """)
-    print(f"spill(): {seconds(lambda: print(reclaim.spill('opt'))) * 1e3:.0f} ms")
+    spills = {
+        "spill()": lambda: reclaim.spill("opt"),
+        "%vram spill": lambda: book.run("%vram spill opt"),
+    }
+    show("spilling AdamW's state", race(spills, 1, prepare=reclaim.restore))
     calls = {
         "in VRAM": "step(*plain)",
         "copied": "step(*copied, True)",
@@ -257,27 +203,88 @@ def spill(book):
     print("    next loss:", {name: book[call] for name, call in calls.items()})
 
 
-def pretrained(book):
-    book.run("from transformers import AutoModel")
-    for name in ("openai-community/gpt2", "microsoft/resnet-50", "openai/whisper-small"):
-        # The clone takes the weights off the checkpoint's own file mapping.
-        book.run(f"model = AutoModel.from_pretrained({name!r})._apply(torch.clone).to(DEVICE)")
-        looks = {
-            "gc.collect()": gc.collect,
-            "holders()": reclaim.holders,
-            "free_all()": reclaim.free_all,
+def others(book):
+    book.run(f"{IMPORTS}\ndata = block()")
+
+    def step(batch_size=8):
+        return batch_size
+
+    def fails_once(batch_size):
+        if batch_size > 1:
+            raise torch.OutOfMemoryError("out of memory")
+
+    quick = {
+        "a plain call": step,
+        "through retry_on_oom": reclaim.retry_on_oom()(step),
+        "track()": lambda: reclaim.track("data"),
+        "allocator_path()": lambda: reclaim.allocator_path("spill"),
+        "allow_growth()": reclaim.allow_growth,
+        "%vram allocator": lambda: book.run("%vram allocator"),
+    }
+    show("quick calls", race(quick, 101))
+    for cells in (10, 5000):
+        for _ in range(cells):
+            book.run("x = 1")
+        plots = {"history()": reclaim.history, "%vram plot": lambda: book.run("%vram plot")}
+        show(f"after {len(reclaim.history().cells)} cells", race(plots))
+    slow = {
+        "gc.collect() + empty_cache()": folk_remedy,
+        "one retry": lambda: reclaim.retry_on_oom(batch_size=2)(fails_once)(),
+        "free_all(compact=True)": lambda: reclaim.free_all(compact=True),
+        "%vram free --compact": lambda: book.run("%vram free --compact"),
+    }
+    pin = "survivor = None\ntorch.cuda.empty_cache()\nblock(1024);\nsurvivor = block()"
+    show("with a pinned segment", race(slow, 3, prepare=lambda: book.run(pin)))
+    if HAS_GPU:
+        switches = {
+            "use_allocator()": lambda: reclaim.use_allocator("spill"),
+            "%vram allocator default": lambda: book.run("%vram allocator default"),
+            "pluggable_allocator()": lambda: reclaim.pluggable_allocator("async"),
         }
-        show(name, race(looks), ("holders()", "gc.collect()"), ("free_all()", "gc.collect()"))
-        if HAS_GPU:
-            round_trips(book, name)
-        to_disk(book, name)
-        print(f"    release(): {seconds(lambda: reclaim.release('model')) * 1e3:.1f} ms")
+        show("switching", race(switches))
 
 
-PARTS = {part.__name__: part for part in (free, heaps, moves, spill, pretrained)}
+MODELS = {
+    "openai-community/gpt2": "GPT2Config()",
+    "microsoft/resnet-50": "ResNetConfig()",
+    "openai/whisper-small": """WhisperConfig(
+        d_model=768, encoder_layers=12, decoder_layers=12, encoder_ffn_dim=3072,
+        decoder_ffn_dim=3072, encoder_attention_heads=12, decoder_attention_heads=12,
+    )""",
+}
+
+
+def real_model(book, name, source):
+    book.run("from transformers import AutoModel, GPT2Config, ResNetConfig, WhisperConfig")
+    # The clone takes the weights off a checkpoint's own file mapping.
+    book.run(f"model = AutoModel.{source}._apply(torch.clone).to(DEVICE)")
+    looks = {
+        "gc.collect()": gc.collect,
+        "holders()": reclaim.holders,
+        "free_all()": reclaim.free_all,
+    }
+    show(name, race(looks), ("holders()", "gc.collect()"), ("free_all()", "gc.collect()"))
+    if HAS_GPU:
+        round_trips(book, name)
+    to_disk(book, name)
+    print(f"    release(): {seconds(lambda: reclaim.release('model')) * 1e3:.1f} ms")
+
+
+def pretrained(book):
+    for name in MODELS:
+        real_model(book, name, f"from_pretrained({name!r})")
+
+
+def untrained(book):
+    for name, config in MODELS.items():
+        real_model(book, name, f"from_config({config})")
+
+
+PARTS = {part.__name__: part for part in (free, moves, spill, others, pretrained, untrained)}
+USUAL = ["free", "others", "pretrained", *(["moves", "spill"] if HAS_GPU else [])]
 
 if __name__ == "__main__":
-    names = sys.argv[1:] or [name for name in PARTS if HAS_GPU or name not in ("moves", "spill")]
+    names = sys.argv[1:] or USUAL
     if unknown := set(names) - set(PARTS):
         sys.exit(f"unknown: {', '.join(unknown)}\n{__doc__}")
     if len(names) > 1:
