@@ -36,13 +36,8 @@ impl Framework for Interpreter {
         Ok(Some(Box::new(Marker(classes.collect()))))
     }
 
-    #[allow(unsafe_code)]
     fn trim(&self, _py: Python<'_>, _caution: &Caution, _notes: &mut Notes) -> PyResult<()> {
-        #[cfg(target_env = "gnu")]
-        // SAFETY: it takes the allocator's own locks, and gives back only free pages.
-        unsafe {
-            libc::malloc_trim(0);
-        }
+        crate::malloc::trim();
         Ok(())
     }
 

@@ -120,6 +120,8 @@ impl<'py> Walk<'py> {
             .map(|(_, tag)| tag)
             .collect_vec();
         self.heap.objects.intern_rest(&everything.cast_into::<PyList>()?, &unsafe_tags);
+        // The list took eight bytes an object, which would stay resident.
+        crate::malloc::trim();
         Ok(())
     }
 

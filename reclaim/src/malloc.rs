@@ -13,6 +13,15 @@ const LARGE_BYTES: usize = 256 << 10;
 /// No page is smaller.
 const MAPPING_ALIGNMENT: usize = 4096;
 
+/// Gives the free pages of `malloc`'s heap back to the system.
+pub fn trim() {
+    #[cfg(target_env = "gnu")]
+    // SAFETY: it takes the allocator's own locks, and gives back only free pages.
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 struct LargeBlocks;
 
 #[global_allocator]
