@@ -1,8 +1,12 @@
 //! The variants' shared libraries, through their C exports in `allocator/src/abi`.
 #![allow(unsafe_code)]
 
+use std::hash::BuildHasher;
+use std::sync::{Mutex, PoisonError};
+
 use itertools::Itertools;
 use libloading::os::unix::Library as Handle;
+use rustc_hash::FxBuildHasher;
 use vramreclaim_allocator::plugin::Statistics;
 
 use super::imports::open_loaded;
@@ -34,9 +38,17 @@ impl Library {
 
     /// Every variant in the process, whoever loaded it and under whatever name.
     pub fn all_loaded() -> Vec<Self> {
+        // Asking each library takes milliseconds, so it is done only when the list has changed.
+        static KNOWN: Mutex<(u64, Vec<Library>)> = Mutex::new((0, Vec::new()));
         let modules = plt_rs::collect_modules();
-        let found = modules.iter().filter_map(|module| Self::at(module.name()));
-        found.unique_by(|library| library.hooks.trim).collect()
+        let list = FxBuildHasher
+            .hash_one(modules.iter().map(|module| (module.addr(), module.name())).collect_vec());
+        let mut known = KNOWN.lock().unwrap_or_else(PoisonError::into_inner);
+        if known.0 != list {
+            let found = modules.iter().filter_map(|module| Self::at(module.name()));
+            *known = (list, found.unique_by(|library| library.hooks.trim).collect());
+        }
+        known.1.clone()
     }
 
     fn bind(handle: Handle) -> Option<Self> {

@@ -10,19 +10,23 @@ use crate::heap::raw;
 use crate::heap::reflect::{all_modules, imported, own_attribute, text};
 
 /// Runs last, and leaves out the namespaces that an earlier step has already taken apart.
-pub fn gather<'py>(notebook: &Notebook<'py>, roots: &mut Roots<'py>) -> PyResult<()> {
+pub fn gather<'py>(
+    notebook: &Notebook<'py>,
+    roots: &mut Roots<'py>,
+    as_roots: bool,
+) -> PyResult<()> {
     let modules = all_modules(notebook.names.py())?;
     let mut taken: FxHashSet<_> = roots.boundaries.iter().map(Bound::as_ptr).collect();
     for (name, module) in &modules {
-        let (Some(name), Some(globals)) = (text(&name), raw::instance_dict(&module)) else {
-            continue;
-        };
+        let Some(globals) = raw::instance_dict(&module) else { continue };
         roots.modules.push(module);
         if taken.insert(globals.as_ptr()) {
-            let mut root = Root::new(Role::Library, name);
             roots.modules.push(globals.clone().into_any());
-            root.add(globals.into_any(), None);
-            roots.roots.push(root);
+            if as_roots {
+                let mut root = Root::new(Role::Library, text(&name).unwrap_or_default());
+                root.add(globals.into_any(), None);
+                roots.roots.push(root);
+            }
         }
     }
     roots.modules.push(modules.into_any());

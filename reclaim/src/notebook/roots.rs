@@ -82,7 +82,7 @@ pub struct Roots<'py> {
 }
 
 impl<'py> Roots<'py> {
-    pub fn gather(notebook: &Notebook<'py>) -> PyResult<Self> {
+    pub fn gather(notebook: &Notebook<'py>, with_libraries: bool) -> PyResult<Self> {
         let py = notebook.names.py();
         let mut this = Self::default();
         this.boundaries.push(notebook.names.clone().into_any());
@@ -99,7 +99,8 @@ impl<'py> Roots<'py> {
         }
         shell_state::gather(notebook, &mut this)?;
         threads::gather(notebook, &mut this)?;
-        library::gather(notebook, &mut this)?;
+        library::gather(notebook, &mut this, with_libraries)?;
+        this.roots.retain(|root| with_libraries || root.role != Role::Library);
         Ok(this)
     }
 }

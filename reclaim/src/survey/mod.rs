@@ -73,22 +73,20 @@ impl<'py> Survey<'py> {
             inspectors.push(Box::new(classes::LibraryClasses(py)));
         }
         let paused = crate::heap::raw::CollectorPause::new(py);
-        let Roots { mut roots, mut boundaries, modules: mut walls } = Roots::gather(notebook)?;
-        if extent != Extent::Variables {
+        let with_libraries = extent != Extent::Variables;
+        let Roots { mut roots, mut boundaries, modules: mut walls } =
+            Roots::gather(notebook, with_libraries)?;
+        if with_libraries {
             boundaries.append(&mut walls);
         }
-        roots.retain(|root| match extent {
-            Extent::Everything => true,
-            Extent::AfterCell => root.role != Role::Caller,
-            Extent::Variables => root.role != Role::Library,
-        });
+        roots.retain(|root| extent != Extent::AfterCell || root.role != Role::Caller);
         let budget_bytes = machine::ram()?.available_bytes / 2;
         let mut walk = Walk::new(py, inspectors, &walls, &boundaries, budget_bytes);
         let mut holders: Vec<_> = roots.into_iter().map(|root| enrol(root, &mut walk)).collect();
         for target in targets {
             walk.add_from_stack(&target.object);
         }
-        if extent != Extent::Variables {
+        if with_libraries {
             walk.add_the_rest()?;
         }
         let mut heap = walk.finish()?;
