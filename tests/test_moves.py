@@ -369,6 +369,19 @@ def test_simulated_faults_leave_every_tensor_where_it_was():
     )
 
 
+@pytest.mark.parametrize("graph", ["CUDAGraph()", "type('Own', (CUDAGraph,), {})()"])
+def test_a_cuda_graph_that_only_a_library_holds_stops_a_move(graph):
+    simulated.run_with_torch(f"""
+        import os, pytest, reclaim
+        from torch.cuda import CUDAGraph
+        weights, os.a_graph = torch.arange(9).cuda(), {graph}
+        with pytest.raises(reclaim.ReclaimError, match="CUDA graph is alive"):
+            reclaim.park("weights")
+        del os.a_graph
+        assert reclaim.park("weights").moved
+    """)
+
+
 def test_simulated_compaction_frees_a_pinned_segment():
     simulated.run_with_torch("""
         import reclaim

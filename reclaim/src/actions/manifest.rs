@@ -48,7 +48,7 @@ impl<'py> Manifest<'py> {
     ) -> PyResult<Self> {
         let py = run.notebook.names.py();
         let mut manifest = None;
-        if !targets.is_empty() && !torch::has_ever_captured(py) {
+        if !targets.is_empty() && !torch::has_ever_captured(py)? {
             let survey = run.survey_variables(targets)?;
             manifest = Some(Self::of(&survey, torch, targets, order)?)
                 .filter(|manifest| !manifest.needs_a_wider_look);

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use pyo3::call::PyCallArgs;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use pyo3::types::PyType;
 use rustc_hash::FxHashMap;
 
 use crate::heap::raw;
@@ -148,9 +149,19 @@ pub fn started_cuda(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
     Ok(cuda.call_method0("is_initialized")?.is_truthy()?.then_some(cuda))
 }
 
-/// Whether `torch.cuda.graph` has been used, so that a library may be keeping a graph.
-pub fn has_ever_captured(py: Python<'_>) -> bool {
-    let stream = imported(py, "torch.cuda.graphs")
-        .and_then(|graphs| graphs.getattr("graph").ok()?.getattr("default_capture_stream").ok());
-    stream.is_some_and(|stream| !stream.is_none())
+/// Whether a `CUDAGraph` has ever been made, so that a library may be keeping one. With a class's
+/// first instance, pybind11 starts to watch that class through a weak reference with a callback.
+pub fn has_ever_captured(py: Python<'_>) -> PyResult<bool> {
+    let Some(graphs) = imported(py, "torch.cuda.graphs") else { return Ok(false) };
+    let (weakref, mut classes) = (py.import("weakref")?, vec![graphs.getattr("CUDAGraph")?]);
+    while let Some(class) = classes.pop() {
+        for watcher in weakref.call_method1("getweakrefs", (&class,))?.try_iter()? {
+            if !watcher?.getattr("__callback__")?.is_none() {
+                return Ok(true);
+            }
+        }
+        let subclasses = py.get_type::<PyType>().call_method1("__subclasses__", (class,))?;
+        classes.extend(subclasses.extract::<Vec<_>>()?);
+    }
+    Ok(false)
 }
