@@ -1,6 +1,9 @@
 //! What the operating system says about RAM and processes.
 
+use std::fs::File;
 use std::iter::successors;
+use std::os::unix::fs::FileExt;
+use std::sync::{Mutex, PoisonError};
 
 use pyo3::PyResult;
 use rustix::process::{Resource, getrlimit};
@@ -31,7 +34,9 @@ pub struct Size {
 
 impl Size {
     pub fn now() -> Option<Self> {
-        let status = std::fs::read_to_string("/proc/self/status").ok()?;
+        let mut buffer = [0; 8192];
+        let length = status_file()?.read_at(&mut buffer, 0).ok()?;
+        let status = String::from_utf8_lossy(&buffer[..length]);
         let bytes = |field: &str| {
             let value = status.lines().find_map(|line| line.strip_prefix(field))?;
             Some(value.split_whitespace().next()?.parse::<u64>().ok()? * 1024)
@@ -42,6 +47,18 @@ impl Size {
             mapped_bytes: bytes("VmSize:")?,
         })
     }
+}
+
+/// It is read after every cell, and opening it costs as much as reading it. A forked child opens
+/// its own.
+fn status_file() -> Option<&'static File> {
+    static OPENED: Mutex<Option<(u32, &'static File)>> = Mutex::new(None);
+    let mut opened = OPENED.lock().unwrap_or_else(PoisonError::into_inner);
+    if opened.is_none_or(|(pid, _)| pid != std::process::id()) {
+        let file = File::open("/proc/self/status").ok()?;
+        *opened = Some((std::process::id(), Box::leak(Box::new(file))));
+    }
+    opened.map(|(_, file)| file)
 }
 
 pub fn resident_bytes() -> u64 {

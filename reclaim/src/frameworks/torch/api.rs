@@ -3,11 +3,13 @@
 use std::cell::RefCell;
 
 use pyo3::call::PyCallArgs;
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 use rustc_hash::FxHashMap;
 
+use crate::frameworks::loaded;
 use crate::heap::raw;
 use crate::heap::reflect::{Getter, imported};
 use crate::heap::{Heap, Node};
@@ -145,8 +147,8 @@ impl<'py> Torch<'py> {
 
 /// `torch.cuda`, if torch has started CUDA in this process.
 pub fn started_cuda(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
-    let cuda = py.import("torch")?.getattr("cuda")?;
-    Ok(cuda.call_method0("is_initialized")?.is_truthy()?.then_some(cuda))
+    let cuda = loaded(py, "torch.cuda")?.into_any();
+    Ok(cuda.call_method0(intern!(py, "is_initialized"))?.is_truthy()?.then_some(cuda))
 }
 
 /// Whether a `CUDAGraph` has ever been made, so that a library may be keeping one. With a class's

@@ -1,10 +1,11 @@
 //! Torch's allocator statistics, and the caches that hold device memory.
 
+use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::api::started_cuda;
 use crate::error::survivable;
-use crate::frameworks::{Caution, Gauge, Notes, Usage};
+use crate::frameworks::{Caution, Gauge, Notes, Usage, loaded};
 use crate::place::Place;
 
 pub fn usage(py: Python<'_>) -> PyResult<Vec<Usage>> {
@@ -19,12 +20,15 @@ pub fn usage(py: Python<'_>) -> PyResult<Vec<Usage>> {
 }
 
 pub fn gauges(py: Python<'_>) -> PyResult<Vec<Gauge>> {
-    let Some(cuda) = started_cuda(py)? else { return Ok(Vec::new()) };
-    let mut gauges = Vec::new();
-    for device in 0..cuda.call_method0("device_count")?.extract()? {
-        let stats = cuda.call_method1("memory_stats_as_nested_dict", (device,))?;
+    if started_cuda(py)?.is_none() {
+        return Ok(Vec::new());
+    }
+    // This runs after every cell, so it skips the public functions, which are covers over these.
+    let (native, mut gauges) = (loaded(py, "torch._C")?, Vec::new());
+    for device in 0..native.call_method0(intern!(py, "_cuda_getDeviceCount"))?.extract()? {
+        let stats = native.call_method1(intern!(py, "_cuda_memoryStats"), (device,))?;
         let read = |name: &str, count: &str| {
-            stats.get_item(name)?.get_item("all")?.get_item(count)?.extract::<u64>()
+            stats.get_item(name)?.get_item(intern!(py, "all"))?.get_item(count)?.extract::<u64>()
         };
         let (live_bytes, reserved_bytes) =
             (read("allocated_bytes", "current")?, read("reserved_bytes", "current")?);
