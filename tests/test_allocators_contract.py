@@ -30,7 +30,7 @@ def test_contract(check, name):
 def test_an_unusable_driver_gives_null(name, has_library, tmp_path):
     if has_library:
         subprocess.run(
-            ["cc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so"], check=True
+            ["cc", "-shared", "-xc", "/dev/null", "-o", tmp_path / "libcuda.so.1"], check=True
         )
     elif ctypes.util.find_library("cuda"):
         pytest.skip("this machine has a driver")

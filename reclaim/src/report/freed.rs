@@ -39,7 +39,7 @@ data! {
         pub seconds: f64,
         pub devices: Vec<Change>,
         pub dropped: Vec<Item>,
-pub moved: Vec<Item>,
+        pub moved: Vec<Item>,
         pub skipped: Vec<Item>,
         pub affected: Vec<String>,
         pub held: Vec<Holder>,
