@@ -151,6 +151,37 @@ def test_large_heaps_give_short_and_right_reports(book, heap):
     assert reclaim.release("it").dropped[0].bytes // MiB == 4 and book.alive() == 0
 
 
+@pytest.mark.parametrize("step", ["total + weight.sum()", "total.sin()", "Own.apply(total)"])
+def test_a_deep_graph_that_was_looked_at_can_still_be_deleted(step):
+    script(f"""
+        import gc, threading, torch, reclaim
+        from torch.multiprocessing.reductions import StorageWeakRef
+        class Own(torch.autograd.Function):
+            forward = backward = staticmethod(lambda context, value: value.clone())
+        def grow():
+            weight = torch.ones(1 << 20, requires_grad=True)
+            total = weight.sum()
+            with torch.no_grad():
+                reclaim.holders()
+            for _ in range(2):
+                for _ in range(15_000):
+                    total = {step}
+                reclaim.holders()
+            loop = [total]
+            loop.append(loop)
+            return StorageWeakRef(weight.untyped_storage())
+        def main():
+            weight = grow()
+            assert reclaim.holders().holders[0].name == "garbage in reference cycles"
+            reclaim.free_all()
+            assert weight.expired()
+        # A small stack, so that a small graph is deep enough.
+        threading.stack_size(2 << 20)
+        gc.disable()
+        threading.Thread(target=main).start()
+    """)
+
+
 def test_many_variables_give_a_short_report(book):
     book.run("base = block()\nglobals().update({f'v{n}': base[n:] for n in range(5000)})")
     found = reclaim.holders()

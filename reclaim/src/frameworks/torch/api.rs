@@ -126,6 +126,21 @@ impl<'py> Torch<'py> {
         answer.copied()
     }
 
+    /// Whether an autograd node keeps the Python object that was once made for it.
+    pub fn keeps_node_objects(&self) -> PyResult<bool> {
+        static ANSWER: PyOnceLock<bool> = PyOnceLock::new();
+        let answer = ANSWER.get_or_try_init(self.module.py(), || {
+            let _ordinary = Entered::new(self.native.call_method1("_InferenceMode", (false,))?)?;
+            let probe = self
+                .module
+                .call_method1("empty", (0,))?
+                .call_method0("requires_grad_")?
+                .call_method0("neg")?;
+            Ok::<_, PyErr>(raw::reference_count(&probe.getattr("grad_fn")?) > 1)
+        });
+        answer.copied()
+    }
+
     /// How many native references to the tensor the walk did not see.
     pub fn unseen_native_owners(&self, heap: &Heap<'py>, tensor: Node) -> PyResult<usize> {
         Ok(self.use_count(heap.object(tensor))?.saturating_sub(1 + heap.native_references(tensor)))

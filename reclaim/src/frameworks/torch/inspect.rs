@@ -3,6 +3,7 @@
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use itertools::Itertools;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple, PyType};
@@ -11,6 +12,7 @@ use rustc_hash::FxHashMap;
 use super::Torch;
 use super::engine::{EngineWatch, another_thread_uses_torch};
 use super::home::Home;
+use super::relay::Relays;
 use crate::heap::reflect::{Getter, class_name, imported, own_attribute, type_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::place::Place;
@@ -49,6 +51,7 @@ pub struct Tensors<'py> {
     counts_native_owner: bool,
     strays_are_unsafe: bool,
     engine: EngineWatch,
+    relays: Option<Relays<'py>>,
     residence: Residence,
     /// Looking for a mark gives a storage a `__dict__`, so it is done only if there are marks.
     something_is_away: bool,
@@ -86,6 +89,7 @@ impl<'py> Tensors<'py> {
             counts_native_owner: torch.counts_native_owner()?,
             saved_names: RefCell::default(),
             engine: EngineWatch::default(),
+            relays: Relays::if_needed(&torch)?,
             strays_are_unsafe: !torch.counts_native_owner()? && another_thread_uses_torch(py)?,
             residence: Residence::now(),
             something_is_away: !away::totals().is_empty(),
@@ -182,7 +186,7 @@ impl<'py> Tensors<'py> {
     }
 
     fn node(&self, node: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
-        link_next(node.getattr(intern!(node.py(), "next_functions"))?, found)?;
+        self.link_next(node, node.getattr(intern!(node.py(), "next_functions"))?, found)?;
         for name in self.saved_names(node).iter() {
             // Some nodes refuse once backward has run, and then hold nothing.
             if let Ok(saved) = node.getattr(name) {
@@ -220,9 +224,21 @@ impl<'py> Tensors<'py> {
 
     /// The node of a user's `autograd.Function`, whose class may override anything.
     fn function(&self, node: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
-        link_next(Getter::new(&self.function, "next_functions")?.get(node)?, found)?;
+        self.link_next(node, Getter::new(&self.function, "next_functions")?.get(node)?, found)?;
         self.link_saved(Getter::new(&self.function, "_raw_saved_tensors")?.get(node)?, found);
         Ok(())
+    }
+
+    fn link_next(
+        &self,
+        node: &Bound<'py, PyAny>,
+        edges: Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()> {
+        let next = edges.cast_into::<PyTuple>()?.iter().map(|edge| edge.get_item(0));
+        let next: Vec<_> = next.filter_ok(|next| !next.is_none()).try_collect()?;
+        next.iter().for_each(|next| found.link(next.clone(), &GRAPH));
+        self.relays.as_ref().map_or(Ok(()), |relays| relays.secure(node, &next))
     }
 
     /// Reads a saved tensor raw, because unpacking it would run hooks and recompute checkpoints.
@@ -262,13 +278,6 @@ impl<'py> Tensors<'py> {
         });
         Rc::clone(names)
     }
-}
-
-fn link_next<'py>(edges: Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
-    for edge in edges.cast_into::<PyTuple>()? {
-        found.link(edge.get_item(0)?, &GRAPH);
-    }
-    Ok(())
 }
 
 impl<'py> Inspector<'py> for Tensors<'py> {

@@ -15,6 +15,7 @@ pub mod lodging;
 pub mod models;
 mod property;
 pub mod rebind;
+mod relay;
 pub mod relocate;
 pub mod segments;
 
@@ -62,6 +63,7 @@ impl Framework for PyTorch {
         let pack_hooks =
             knots::pack_hooks(heap).into_iter().map(|hook| (hook, -heap.unseen_references(hook)));
         let (torch, mut corrections) = (Torch::new(heap.py())?, pack_hooks.collect::<Vec<_>>());
+        corrections.extend(relay::corrections(heap));
         if !torch.counts_native_owner()? {
             // One with a graph is left out, as the owner is then most likely a node that saved it.
             let is_leaf = |tensor| heap.linked(tensor, &inspect::GRAPH).is_none();
