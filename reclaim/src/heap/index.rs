@@ -11,10 +11,14 @@ use super::Node;
 /// No two objects that the walk numbers have keys closer than this.
 const GRANULE: usize = 32;
 const SLOTS: usize = u128::BITS as usize;
-const PAGE: usize = GRANULE * SLOTS;
+/// Pages are filed this many at a time, which keeps the table of them in the cache.
+const RUN_PAGES: usize = 16;
+const RUN: usize = GRANULE * SLOTS * RUN_PAGES;
+/// What a page usually comes to.
+const FIRST_CAPACITY: usize = 14;
 
 #[derive(Default)]
-struct Page {
+pub struct Page {
     taken: u128,
     /// One for each bit of `taken`, the lowest first.
     nodes: Vec<Node>,
@@ -31,29 +35,46 @@ impl Page {
 
 #[derive(Default)]
 pub struct AddressIndex {
-    by_address: FxHashMap<usize, usize>,
+    /// The position of each run's first slot.
+    runs: FxHashMap<usize, usize>,
     pages: Vec<Page>,
 }
 
 impl AddressIndex {
     pub fn get(&self, key: usize) -> Option<Node> {
-        let page = &self.pages[*self.by_address.get(&(key / PAGE))?];
-        Some(page.nodes[page.find(key % PAGE / GRANULE).ok()?])
+        let (page, at) = self.search(key)?;
+        Some(page.nodes[at])
+    }
+
+    pub fn contains(&self, key: usize) -> bool {
+        self.search(key).is_some()
+    }
+
+    #[inline]
+    fn search(&self, key: usize) -> Option<(&Page, usize)> {
+        let position = self.runs.get(&(key / RUN))? + key % RUN / GRANULE;
+        let page = self.page(position);
+        Some((page, page.find(position % SLOTS).ok()?))
     }
 
     /// Where `key` is filed. The position stays valid as the index grows.
     #[inline]
     pub fn position(&mut self, key: usize) -> usize {
-        let page = match self.by_address.get(&(key / PAGE)) {
-            Some(&page) => page,
-            None => self.add_page(key / PAGE),
+        let first = match self.runs.get(&(key / RUN)) {
+            Some(&first) => first,
+            None => self.add_run(key / RUN),
         };
-        page * SLOTS + key % PAGE / GRANULE
+        first + key % RUN / GRANULE
     }
 
-    /// What a lookup at `position` will read.
+    /// What a lookup at `position` reads first.
+    pub fn page(&self, position: usize) -> &Page {
+        &self.pages[position / SLOTS]
+    }
+
+    /// What it reads next.
     pub fn nodes_near(&self, position: usize) -> *const Node {
-        self.pages[position / SLOTS].nodes.as_ptr()
+        self.page(position).nodes.as_ptr()
     }
 
     /// The node at `position`, which becomes `next` if there was none.
@@ -63,6 +84,9 @@ impl AddressIndex {
         match page.find(slot) {
             Ok(at) => page.nodes[at],
             Err(at) => {
+                if page.taken == 0 {
+                    page.nodes = Vec::with_capacity(FIRST_CAPACITY);
+                }
                 page.taken |= 1 << slot;
                 page.nodes.insert(at, next);
                 next
@@ -71,15 +95,15 @@ impl AddressIndex {
     }
 
     #[cold]
-    fn add_page(&mut self, address: usize) -> usize {
-        self.by_address.insert(address, self.pages.len());
-        self.pages.push(Page::default());
-        self.pages.len() - 1
+    fn add_run(&mut self, run: usize) -> usize {
+        let first = self.pages.len() * SLOTS;
+        self.pages.resize_with(self.pages.len() + RUN_PAGES, Page::default);
+        self.runs.insert(run, first);
+        first
     }
 
     /// Beside the nodes themselves.
     pub fn bytes(&self) -> usize {
         size_of_val(self.pages.as_slice())
-            + self.by_address.capacity() * size_of::<(usize, usize)>()
     }
 }

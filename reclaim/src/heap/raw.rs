@@ -111,7 +111,7 @@ impl<'py> Objects<'py> {
         self.gather(nodes, dead_ends, room)?;
         let referents = mem::take(&mut self.referents);
         let mut located = Vec::with_capacity(STRIDE);
-        // Two passes, so that the index is fetched while objects are read, and neither waits.
+        // Several passes, so that each fetches what the next will read, and none waits.
         for (stride, first) in referents.chunks(STRIDE).zip((0..).step_by(STRIDE)) {
             for (&referent, at) in stride.iter().zip(first..) {
                 prefetch(referents.get(at + LOOKAHEAD).copied());
@@ -120,6 +120,9 @@ impl<'py> Objects<'py> {
                     // SAFETY: its referrer is in `list`, and no Python code has run since `gather`.
                     false => located.extend(unsafe { self.locate(referent) }.map(Some)),
                 }
+            }
+            for found in located.iter().flatten() {
+                prefetch(Some(self.index.nodes_near(found.position).cast_mut().cast()));
             }
             for found in located.drain(..) {
                 // SAFETY: as above.
@@ -139,7 +142,7 @@ impl<'py> Objects<'py> {
             // SAFETY: `at` is in range, and the list keeps the item alive as no Python code runs.
             unsafe {
                 let object = ffi::PyList_GetItem(everything.as_ptr(), at as ffi::Py_ssize_t);
-                if self.index.get(object.addr()).is_none()
+                if !self.index.contains(object.addr())
                     && ffi::PyTuple_CheckExact(object) == 0
                     && !skipped.contains(&self.class_of(object).tag)
                 {
@@ -192,7 +195,7 @@ impl<'py> Objects<'py> {
         // SAFETY: the caller vouches for `object`.
         let class = unsafe { self.class_of(object) };
         let position = self.index.position(class.key(object)?);
-        prefetch(Some(self.index.nodes_near(position).cast_mut().cast()));
+        prefetch(Some(ptr::from_ref(self.index.page(position)).cast_mut().cast()));
         Some(Located { object, position, tag: class.tag })
     }
 
