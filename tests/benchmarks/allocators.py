@@ -11,6 +11,7 @@ import argparse
 import csv
 import ctypes
 import functools
+import hashlib
 import lzma
 import os
 import subprocess
@@ -23,6 +24,7 @@ from statistics import median
 import torch
 from timing import apart, seconds
 from torch.cuda.memory import CUDAPluggableAllocator, change_current_allocator
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import reclaim
 
@@ -137,17 +139,23 @@ def time_llama(folder, way, limit):
         model = load().to("cuda") if way == "spill, .to()" else load(device_map="cuda")
     prompt = torch.randint(32000, (1, 1024), generator=torch.Generator().manual_seed(0)).cuda()
 
-    def generate(length, count):
-        counts = {"min_new_tokens": count, "max_new_tokens": count}
-        return model.generate(prompt[:, :length], do_sample=False, pad_token_id=0, **counts)
+    def generate(length, count, **options):
+        options |= {"min_new_tokens": count, "max_new_tokens": count}
+        return model.generate(prompt[:, :length], do_sample=False, pad_token_id=0, **options)
 
-    # Decoding after the long prompt varies from run to run under any allocator, so a near tie
-    # between two logits can change a token.
-    tokens = generate(1024, 8)[0, 1024:].tolist() + generate(16, 9)[0, 16:].tolist()
+    def answer():
+        output = generate(1024, 16, output_logits=True, return_dict_in_generate=True)
+        logits = torch.stack(output.logits).cpu().numpy().tobytes()
+        return output.sequences[0, 1024:].tolist(), hashlib.sha256(logits).hexdigest()
+
+    generate(1024, 8), generate(16, 9)
     first = median(seconds(lambda: generate(1024, 1)) for _ in range(3))
     following = (seconds(lambda: generate(16, 9)) - seconds(lambda: generate(16, 1))) / 8
     host = sum(use.tensor_bytes + use.cache_bytes for use in reclaim.status().host.frameworks)
-    return tokens, following, first, free_before - torch.cuda.mem_get_info()[0], host
+    vram = free_before - torch.cuda.mem_get_info()[0]
+    # The default attention kernel gives other logits from call to call, under any allocator.
+    with sdpa_kernel(SDPBackend.MATH):
+        return answer(), following, first, vram, host
 
 
 def llama(options):
@@ -163,12 +171,12 @@ def llama(options):
         ("spill, .to()", two_thirds + 640 * MiB),
         ("spill, device_map", two_thirds),
     ]:
-        tokens, following, first, vram, host = apart(time_llama, folder, way, limit)
-        expected = expected or tokens
+        answer, following, first, vram, host = apart(time_llama, folder, way, limit)
+        expected = expected or answer
         print(
             f"  {way:18} limit {limit // MiB}, VRAM {vram // MiB}, spilled {host // MiB} MiB: "
             f"next token {following * 1e3:.1f} ms, 1,024-token prompt {first * 1e3:.1f} ms, "
-            f"same tokens: {tokens == expected}",
+            f"same tokens: {answer[0] == expected[0]}, same logits: {answer[1] == expected[1]}",
             flush=True,
         )
 
