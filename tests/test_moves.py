@@ -156,11 +156,12 @@ def test_host_data_leaves_ram_and_stays_usable(book):
         "memoryview(bytearray(1 << 20))",
         "array.array('B', bytes(1 << 20))",
         "mmap.mmap(-1, 1 << 20)",
+        "io.BytesIO(bytes(1 << 20)).getbuffer()",
         "ctypes.create_string_buffer(1 << 20)",
     ],
 )
 def test_a_tensor_on_a_python_buffer_goes_on_sharing_it(book, lender):
-    book.run(f"import array, ctypes, mmap\nlender = {lender}")
+    book.run(f"import array, ctypes, io, mmap\nlender = {lender}")
     book.run("data = torch.frombuffer(lender, dtype=torch.uint8, offset=8)")
     report = reclaim.park("data", to="disk")
     assert not report.moved and "would not follow the move" in report.skipped[0].name

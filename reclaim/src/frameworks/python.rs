@@ -9,9 +9,10 @@ use crate::heap::{Kind, Marker};
 pub const MEMOISED: Kind = "functools.lru_cache";
 /// Writable memory that another object can borrow.
 pub const RAW_BUFFER: Kind = "raw buffer";
-const MARKED: [(&str, &str, Kind); 5] = [
+const MARKED: [(&str, &str, Kind); 6] = [
     ("functools", "_lru_cache_wrapper", MEMOISED),
     ("builtins", "bytearray", RAW_BUFFER),
+    ("builtins", "memoryview", RAW_BUFFER),
     ("array", "array", RAW_BUFFER),
     ("mmap", "mmap", RAW_BUFFER),
     ("ctypes", "Array", RAW_BUFFER),
