@@ -50,7 +50,7 @@ LEAKS = {
     ],
     "a model that hooks its own activation": [
         "net = watch(nn.Linear(1024, 1024).to(DEVICE))",
-        "net.hidden = net(torch.ones(2, 1024, device=DEVICE))\nnet.out = net.hidden.sin()",
+        "net.hidden = net(torch.ones(2, 1024, device=DEVICE))\nnet.out = net.hidden + 1",
         "net.hidden.register_hook(lambda grad, net=net: setattr(net, 'seen', grad));",
         "del net",
     ],
@@ -74,6 +74,20 @@ def test_frees_what_only_hidden_references_hold(book, device, leak):
     for cell in LEAKS[leak]:
         book.run(cell)
     assert book.alive() > 0
+    reclaim.free_all()
+    assert book.alive() == 0
+
+
+@pytest.mark.saved_tensors
+def test_frees_a_hooked_activation_that_its_own_graph_has_saved(book, device):
+    book.run("""
+        def forward():
+            hidden = block().requires_grad_() * 2
+            out = hidden.sin()
+            hidden.register_hook(lambda grad: grad * out)
+        forward()
+    """)
+    assert book.alive() == 1
     reclaim.free_all()
     assert book.alive() == 0
 
