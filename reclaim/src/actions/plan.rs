@@ -60,14 +60,13 @@ impl Plan {
                 .filter(|&id| keeps_alive[id] >= worth_bytes),
         );
 
-        let mut doomed = FixedBitSet::with_capacity(survey.heap.len());
-        let is_doomed = |&node: &Node| {
-            survey.ownership.holders(node).iter().all(|&id| dropping.contains(id as usize))
-        };
-        doomed.extend(
-            survey.heap.buffers().map(|(node, _)| node).filter(is_doomed).map(|node| node as usize),
-        );
-        Self { dropping, doomed }
+        let mut this = Self { dropping, doomed: FixedBitSet::with_capacity(survey.heap.len()) };
+        for (node, _) in survey.heap.buffers() {
+            if this.lets_go_of(survey, node) {
+                this.doom(node);
+            }
+        }
+        this
     }
 
     pub fn drops(&self, id: HolderId) -> bool {

@@ -6,7 +6,6 @@ use pyo3::prelude::*;
 use super::{Caution, Framework, Gauge, Notes, Registration, Usage};
 use crate::gpu::default_pool::DefaultPool;
 use crate::gpu::driver::{self, Context};
-
 use crate::place::Place;
 
 struct DriverPool;

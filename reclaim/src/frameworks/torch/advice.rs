@@ -70,14 +70,12 @@ fn pins_by_slices<'py>(survey: &Survey<'py>, torch: &Torch<'py>, tree: &Tree) ->
     // A view's base is reached only through the view, so it is not what the user kept.
     let is_kept = |&at: &usize| roots.contains(&at) || !heap.is(nodes[tree.parent(at)], TENSOR);
     let mut used: FxHashMap<Node, u64> = FxHashMap::default();
-    for tensor in (0..nodes.len()).filter(is_kept).map(|at| nodes[at]) {
-        let is_large = |&storage: &Node| {
-            heap.buffer(storage).is_some_and(|buffer| buffer.bytes >= SMALLEST_PINNED_BYTES)
-        };
-        if let Some(storage) = heap
-            .linked(tensor, &DATA)
-            .filter(|storage| heap.is(tensor, TENSOR) && is_large(storage))
-        {
+    let is_large = |&storage: &Node| {
+        heap.buffer(storage).is_some_and(|buffer| buffer.bytes >= SMALLEST_PINNED_BYTES)
+    };
+    let kept = (0..nodes.len()).filter(is_kept).map(|at| nodes[at]);
+    for tensor in kept.filter(|&node| heap.is(node, TENSOR)) {
+        if let Some(storage) = heap.linked(tensor, &DATA).filter(is_large) {
             *used.entry(storage).or_default() +=
                 torch.element_bytes(heap.object(tensor)).unwrap_or(u64::MAX / MIB);
         }

@@ -9,7 +9,6 @@ use pyo3::types::{IntoPyDict, PyDict};
 
 use super::Torch;
 use super::gate::Aliases;
-
 use crate::allocators::{MappedHostMemory, has_own_cache, to_python};
 use crate::place::Place;
 use crate::transfer::disk::Folder;

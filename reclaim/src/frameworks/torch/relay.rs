@@ -32,6 +32,9 @@ fn held() -> MutexGuard<'static, BTreeMap<usize, isize>> {
 /// Takes the relays' references off the counts of the nodes that they hold.
 pub fn corrections(heap: &Heap<'_>) -> Vec<(Node, isize)> {
     let held = held();
+    if held.is_empty() {
+        return Vec::new();
+    }
     let nodes = heap.all(NODE).chain(heap.all(FUNCTION));
     nodes.filter_map(|node| Some((node, -held.get(&heap.object(node).as_ptr().addr())?))).collect()
 }
