@@ -15,7 +15,7 @@ from pathlib import Path
 from statistics import median
 
 import torch
-from timing import race, seconds, show
+from timing import race, race_the_walk, seconds, show
 
 import reclaim
 
@@ -121,22 +121,14 @@ def to_disk(book, title, count=5):
         with tempfile.TemporaryFile(dir="/var/tmp") as file:
             return seconds(lambda: torch.save(book["model.state_dict()"], file))
 
+    steps = {
+        "torch.save": save,
+        "park()": lambda: seconds(lambda: reclaim.park("model", to="disk", folder="/var/tmp")),
+        "restore()": lambda: seconds(lambda: reclaim.restore("model")),
+    }
     # The first round does not count: whoever goes first pays for the page cache's first touch.
-    rounds = [
-        (
-            save(),
-            seconds(lambda: reclaim.park("model", to="disk", folder="/var/tmp")),
-            seconds(lambda: reclaim.restore("model")),
-        )
-        for _ in range(1 + count)
-    ]
-    times = dict(
-        zip(
-            ("torch.save", "park()", "restore()"),
-            map(median, zip(*rounds[1:], strict=True)),
-            strict=True,
-        )
-    )
+    _, *rounds = ({name: timed() for name, timed in steps.items()} for _ in range(1 + count))
+    times = {name: median(taken[name] for taken in rounds) for name in steps}
     show(f"{title}, to disk", times, ("park()", "torch.save"))
 
 
@@ -258,12 +250,7 @@ def real_model(book, name, source):
     book.run("from transformers import AutoModel, GPT2Config, ResNetConfig, WhisperConfig")
     # The clone takes the weights off a checkpoint's own file mapping.
     book.run(f"model = AutoModel.{source}._apply(torch.clone).to(DEVICE)")
-    looks = {
-        "gc.collect()": gc.collect,
-        "holders()": reclaim.holders,
-        "free_all()": reclaim.free_all,
-    }
-    show(name, race(looks), ("holders()", "gc.collect()"), ("free_all()", "gc.collect()"))
+    race_the_walk(name)
     if HAS_GPU:
         round_trips(book, name)
     to_disk(book, name)

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import psutil
-from timing import apart, race, show
+from timing import apart, race_the_walk
 
 import reclaim
 
@@ -57,17 +57,7 @@ def measure(name, count, objects_each, cell):
         for_libraries = walk_bytes()
         book.run(f"N = {count}\n{cell}")
         each = (walk_bytes() - for_libraries) / count / objects_each
-        looks = {
-            "gc.collect()": gc.collect,
-            "holders()": reclaim.holders,
-            "free_all()": reclaim.free_all,
-        }
-        show(
-            f"{count:,} {name}",
-            race(looks, 3),
-            ("holders()", "gc.collect()"),
-            ("free_all()", "gc.collect()"),
-        )
+        race_the_walk(f"{count:,} {name}", 3)
         print(
             f"    {each:.0f} bytes an object, and {for_libraries / 2**20:.0f} MiB for the libraries"
         )

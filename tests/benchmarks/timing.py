@@ -1,11 +1,14 @@
 """How every benchmark takes its times."""
 
+import gc
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
 from statistics import median
 
 import torch
+
+import reclaim
 
 
 def apart(function, *arguments, start="fork"):
@@ -44,3 +47,12 @@ def show(title, times, *comparisons):
     print(f"{title}: {', '.join(figures)}", flush=True)
     for ours, baseline in comparisons:
         print(f"    {ours} is {times[baseline] / times[ours]:.2f} times as fast as {baseline}")
+
+
+def race_the_walk(title, rounds=5):
+    looks = {
+        "gc.collect()": gc.collect,
+        "holders()": reclaim.holders,
+        "free_all()": reclaim.free_all,
+    }
+    show(title, race(looks, rounds), ("holders()", "gc.collect()"), ("free_all()", "gc.collect()"))
