@@ -25,7 +25,7 @@ mod _core {
     #[pymodule_export]
     use crate::actions::{
         close::close_context,
-        free::{free_all, track},
+        free::free_all,
         growth::allow_growth,
         holders::holders,
         moves::{park, restore, spill},
@@ -34,6 +34,7 @@ mod _core {
         retry::retry_on_oom,
         scope::Scope,
         status::status,
+        track::track,
     };
     #[pymodule_export]
     use crate::allocators::{allocator_path, allocators, pluggable_allocator, use_allocator};

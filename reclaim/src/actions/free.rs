@@ -1,28 +1,18 @@
-//! `free_all()` and `track()`.
-
-use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
+//! `free_all()`.
 
 use itertools::Itertools;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
 
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use super::run::Run;
+use super::track;
 use crate::error::guarded;
-
-use crate::notebook::{Notebook, Target};
+use crate::notebook::Notebook;
 use crate::report::Report;
 use crate::survey::Holder;
 
 /// Hidden references can hide a compiler's cache, which can hide a cycle of gradients.
 const MOST_WALKS: usize = 3;
-
-fn tracked() -> MutexGuard<'static, BTreeSet<String>> {
-    static NAMES: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    NAMES.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 /// Gives back all the memory that no variable needs.
 #[pyfunction]
@@ -31,33 +21,16 @@ pub fn free_all(py: Python<'_>, dry_run: bool, compact: bool) -> PyResult<Report
     guarded(|| {
         let mut run = Run::begin(Notebook::current(py)?, dry_run)?;
         if !run.is_halted() {
-            let names = tracked().clone();
+            let names = track::names(&run.notebook);
             sweep(&mut run, &|name| names.contains(name), false)?;
-            tracked().retain(|name| dry_run || !names.contains(name));
+            if !dry_run {
+                track::forget(&names);
+            }
             if compact && !dry_run {
                 super::compact::compact(&mut run)?;
             }
         }
         run.finish()
-    })
-}
-
-/// Marks variables for the next `free_all()` to delete.
-#[pyfunction]
-#[pyo3(signature = (*targets))]
-pub fn track(targets: &Bound<'_, PyTuple>) -> PyResult<()> {
-    guarded(|| {
-        let targets = Target::resolve(&Notebook::current(targets.py())?, targets)?;
-        if let Some(nameless) = targets.iter().find(|target| target.names.is_empty()) {
-            let problem = format!(
-                "{} is not the value of any variable, so there is no name to track",
-                nameless.label()
-            );
-            return Err(PyValueError::new_err(problem));
-        }
-        let names = targets.into_iter().flat_map(|target| target.names).collect_vec();
-        tracked().extend(names);
-        Ok(())
     })
 }
 

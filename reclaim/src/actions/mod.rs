@@ -16,3 +16,4 @@ pub mod retry;
 mod run;
 pub mod scope;
 pub mod status;
+pub mod track;
