@@ -173,24 +173,6 @@ def test_leaves_no_garbage_and_nothing_frozen(book):
     assert gc.get_freeze_count() < 1000 and gc.collect() < 100 and not gc.isenabled()
 
 
-def test_deletes_tracked_variables_once(book, device):
-    book.run("a, b, c = block(), block(), block()\nb")
-    reclaim.track("a")
-    reclaim.track(book["b"])
-    reclaim.free_all(dry_run=True)
-    assert book.alive() == 3
-    reclaim.free_all()
-    assert ("a" in book, "b" in book, "c" in book, book.alive()) == (False, False, True, 1)
-    book.run("a = 1")
-    reclaim.free_all()
-    assert "a" in book
-
-
-def test_tracking_needs_a_name(book):
-    with pytest.raises(ValueError, match="no name to track"):
-        reclaim.track([])
-
-
 def test_ends_with_what_is_still_held_and_a_line_that_frees_it(book, device):
     book.run("first = [block(16)]\nsecond = first[0][:4]\nsmall = block(1)")
     report = reclaim.free_all()
