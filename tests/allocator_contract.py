@@ -232,6 +232,14 @@ def check_a_broken_context_gives_errors(allocator):
     assert allocator.malloc(128 * MiB) == 0 and allocator.library.vramreclaim_trim() != 0
 
 
+def check_an_unknown_error_code_is_passed_on(allocator):
+    allocator.free(allocator.malloc(64 * MiB))
+    for code in (226, 721, 12345):
+        allocator.sim.fail("cuCtxSynchronize", code, times=1)
+        assert allocator.library.vramreclaim_trim() == code
+    allocator.assert_nothing_left()
+
+
 def exercise(allocator, stream, other):
     """Reaches every driver call that a variant makes. Any allocation may fail."""
     for size in (4096, 40 * MiB, 300 * MiB):
@@ -309,6 +317,19 @@ def spill_works_on_an_old_driver(allocator):
     assert (allocator.sim.vram_bytes(), allocator.sim.host_bytes()) == (0, 256 * MiB)
     allocator.free(address)
     allocator.assert_nothing_left()
+
+
+def spill_survives_any_refusal_of_host_pages(allocator):
+    sim, not_permitted, operating_system = allocator.sim, 800, 304
+    sim.set_capacity(512 * MiB)
+    for function in ("cuMemAddressReserve", "cuMemCreate", "cuMemMap", "cuMemSetAccess"):
+        for code in (not_permitted, operating_system, UNKNOWN):
+            sim.fail(function, code)
+            address = allocator.malloc(256 * MiB)
+            assert (sim.vram_bytes(), sim.host_bytes()) == (0, 256 * MiB), (function, code)
+            allocator.free(address)
+            allocator.assert_nothing_left()
+        sim.fail(function, times=0)
 
 
 def spill_lends_host_memory(allocator):

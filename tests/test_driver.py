@@ -163,3 +163,26 @@ def test_after_a_device_side_assert_nothing_is_dropped():
         assert sim.vram_bytes() == GiB and kept
         os._exit(0)
     """)
+
+
+@pytest.mark.parametrize("code", [226, 721, 810, 911])
+def test_the_fatal_errors_of_newer_drivers_ask_for_a_restart(code):
+    run(f"""
+        Owner(GiB)
+        sim.break_context(code={code})
+        report = reclaim.free_all()
+        assert "CUDA error {code}" in report.fault and "restart" in report.fault
+        assert sim.vram_bytes() == GiB
+        os._exit(0)
+    """)
+
+
+@pytest.mark.parametrize("code", [997, 12345, 1 << 31])
+def test_an_unknown_error_code_is_reported_by_its_number(code):
+    run(f"""
+        Owner(GiB)
+        sim.fail("cuCtxSynchronize", {code}, times=1)
+        report = reclaim.free_all()
+        assert report.notes == ["GPU 0: cuCtxSynchronize failed with CUDA error {code}"]
+        assert report.freed_bytes == GiB
+    """)

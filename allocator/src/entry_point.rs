@@ -9,6 +9,8 @@ use std::sync::OnceLock;
 use cudarc::driver::sys::CUresult;
 use libloading::os::unix::{Library, RTLD_LAZY};
 
+use crate::Code;
+
 /// Calls a driver function, and gives its code, or why it could not be called.
 #[macro_export]
 macro_rules! call_driver {
@@ -77,7 +79,7 @@ pub trait Declared {
 macro_rules! declare_each_arity {
     ($($first:ident $($rest:ident)*)?) => {
         impl<$($first, $($rest),*)?> Declared for unsafe fn($($first, $($rest),*)?) -> CUresult {
-            type InC = unsafe extern "C" fn($($first, $($rest),*)?) -> CUresult;
+            type InC = unsafe extern "C" fn($($first, $($rest),*)?) -> Code;
 
             unsafe fn at(self, address: usize) -> Self::InC {
                 // SAFETY: the caller vouches for the address, and cudarc for the arguments.

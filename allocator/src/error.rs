@@ -3,8 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytesize::ByteSize;
-use cudarc::driver::sys::CUresult;
 
+use crate::Code;
 use crate::entry_point::Missing;
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -17,8 +17,8 @@ pub enum Error {
     OverLimit,
     #[error("only {} more host memory can be taken safely", ByteSize(*.room as u64))]
     HostFull { room: usize },
-    #[error("{call} failed with {code:?}")]
-    Driver { call: &'static str, code: CUresult },
+    #[error("{call} failed with {code}")]
+    Driver { call: &'static str, code: Code },
     #[error("no NVIDIA driver is installed")]
     NoDriver,
     #[error("the NVIDIA driver is too old: it has no {0}")]
@@ -44,17 +44,15 @@ impl Error {
     /// The nearest `cudaError_t`. The runtime numbers its errors as the driver does.
     pub fn cuda_code(&self) -> u32 {
         let code = match self {
-            Self::DeviceFull | Self::OverLimit | Self::HostFull { .. } => {
-                CUresult::CUDA_ERROR_OUT_OF_MEMORY
-            }
+            Self::DeviceFull | Self::OverLimit | Self::HostFull { .. } => Code::OUT_OF_MEMORY,
             Self::Driver { code, .. } => *code,
-            Self::NoDriver | Self::Forked => CUresult::CUDA_ERROR_NOT_INITIALIZED,
-            Self::MissingSymbol(_) | Self::Unsupported(_) => CUresult::CUDA_ERROR_NOT_SUPPORTED,
-            Self::NoSuchDevice(_) => CUresult::CUDA_ERROR_INVALID_DEVICE,
-            Self::NegativeSize => CUresult::CUDA_ERROR_INVALID_VALUE,
-            Self::Panicked => CUresult::CUDA_ERROR_UNKNOWN,
+            Self::NoDriver | Self::Forked => Code::NOT_INITIALIZED,
+            Self::MissingSymbol(_) | Self::Unsupported(_) => Code::NOT_SUPPORTED,
+            Self::NoSuchDevice(_) => Code::INVALID_DEVICE,
+            Self::NegativeSize => Code::INVALID_VALUE,
+            Self::Panicked => Code::UNKNOWN,
         };
-        code as u32
+        code.0
     }
 }
 

@@ -9,6 +9,7 @@ mod abi;
 mod backing;
 pub mod cache;
 mod call_stack;
+mod code;
 mod driver;
 pub mod entry_point;
 mod error;
@@ -18,6 +19,7 @@ pub mod plugin;
 pub mod segments;
 mod variant;
 
+pub use code::Code;
 pub use driver::adopt_current_device;
 pub use error::{Error, Result, contain_panics};
 pub use fork::require_parent;

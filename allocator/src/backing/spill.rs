@@ -3,7 +3,7 @@
 //! What spills decides the speed. Weights cross the bus once a step, but activations are read and
 //! written many times, and they are allocated last. So the last of the VRAM is kept for them.
 
-use cudarc::driver::sys::{CUdevice_attribute, CUresult};
+use cudarc::driver::sys::CUdevice_attribute;
 
 use super::{Backing, Order, Pinned, Placed, require_room};
 use crate::driver::Holding;
@@ -75,19 +75,12 @@ pub fn take_with_host_memory(
     let host_bytes = order.request.bytes - vram_bytes;
     require_room(host_bytes, order.host_room())?;
     match holding.take_mapped(order.context, vram_bytes, host_bytes) {
-        // Drivers before CUDA 12.2 cannot map host memory this way, and another process may have
-        // taken the VRAM. Pinned memory needs neither.
-        Err(
-            Error::DeviceFull
-            | Error::MissingSymbol(_)
-            | Error::Driver {
-                code: CUresult::CUDA_ERROR_INVALID_VALUE | CUresult::CUDA_ERROR_NOT_SUPPORTED,
-                ..
-            },
-        ) => {
+        // Drivers before CUDA 12.2 and some containers refuse host pages, each with its own code,
+        // and another process may have taken the VRAM. Pinned memory needs neither.
+        Err(_) => {
             holding.release(order.context)?;
             Pinned.take(order, holding)
         }
-        taken => Ok((taken?, Usage::split(vram_bytes, host_bytes))),
+        Ok(address) => Ok((address, Usage::split(vram_bytes, host_bytes))),
     }
 }

@@ -16,20 +16,20 @@ use std::marker::PhantomData;
 use std::ptr::null_mut;
 use std::sync::Mutex;
 
-use cudarc::driver::sys::{self, CUdevice_attribute, CUresult, CUstreamCaptureMode};
+use cudarc::driver::sys::{self, CUdevice_attribute, CUstreamCaptureMode};
 
 pub use memory::{Holding, Place, Pool};
 pub use streams::{Capture, Event};
 
-use crate::{Error, Result};
+use crate::{Code, Error, Result};
 
 const RELAXED: CUstreamCaptureMode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
 
 #[inline]
-fn check(call: &'static str, code: CUresult) -> Result<()> {
+fn check(call: &'static str, code: Code) -> Result<()> {
     match code {
-        CUresult::CUDA_SUCCESS => Ok(()),
-        CUresult::CUDA_ERROR_OUT_OF_MEMORY => Err(Error::DeviceFull),
+        Code::SUCCESS => Ok(()),
+        Code::OUT_OF_MEMORY => Err(Error::DeviceFull),
         code => Err(Error::Driver { call, code }),
     }
 }

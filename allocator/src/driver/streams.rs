@@ -73,7 +73,7 @@ impl Capture {
             CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_INVALIDATED => {
                 Err(crate::Error::Driver {
                     call: "graph capture",
-                    code: sys::CUresult::CUDA_ERROR_STREAM_CAPTURE_INVALIDATED,
+                    code: crate::Code::CAPTURE_INVALIDATED,
                 })
             }
         }

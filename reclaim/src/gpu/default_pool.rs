@@ -3,7 +3,8 @@
 
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{CUmemPool_attribute as Attribute, CUmemoryPool, CUresult};
+use cudarc::driver::sys::{CUmemPool_attribute as Attribute, CUmemoryPool};
+use vramreclaim_allocator::Code;
 
 use super::driver::{Context, Error, Result, call};
 
@@ -19,9 +20,7 @@ impl<'a> DefaultPool<'a> {
         // SAFETY: the only pointer is to a local.
         match unsafe { call!(cuDeviceGetDefaultMemPool(&mut handle, context.device)) } {
             Ok(()) => Ok(Some(Self { handle, context })),
-            Err(Error::MissingSymbol(_) | Error::Failed(_, CUresult::CUDA_ERROR_NOT_SUPPORTED)) => {
-                Ok(None)
-            }
+            Err(Error::MissingSymbol(_) | Error::Failed(_, Code::NOT_SUPPORTED)) => Ok(None),
             Err(error) => Err(error),
         }
     }

@@ -6,8 +6,9 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUresult};
+use cudarc::driver::sys;
 use pyo3::PyErr;
+use vramreclaim_allocator::Code;
 use vramreclaim_allocator::entry_point::Missing;
 
 use crate::error::ReclaimError;
@@ -29,30 +30,14 @@ pub enum Error {
     NotStarted,
     #[error("the NVIDIA driver is too old to have {0}")]
     MissingSymbol(&'static str),
-    #[error("{0} failed with {1:?}")]
-    Failed(&'static str, CUresult),
+    #[error("{0} failed with {1}")]
+    Failed(&'static str, Code),
 }
 
 impl Error {
     /// Whether a kernel has faulted, after which every call in the context fails for good.
     pub fn is_fatal(&self) -> bool {
-        use CUresult::*;
-        matches!(
-            self,
-            Self::Failed(
-                _,
-                CUDA_ERROR_ASSERT
-                    | CUDA_ERROR_ILLEGAL_ADDRESS
-                    | CUDA_ERROR_ILLEGAL_INSTRUCTION
-                    | CUDA_ERROR_MISALIGNED_ADDRESS
-                    | CUDA_ERROR_INVALID_ADDRESS_SPACE
-                    | CUDA_ERROR_INVALID_PC
-                    | CUDA_ERROR_HARDWARE_STACK_ERROR
-                    | CUDA_ERROR_LAUNCH_FAILED
-                    | CUDA_ERROR_LAUNCH_TIMEOUT
-                    | CUDA_ERROR_ECC_UNCORRECTABLE
-            )
-        )
+        matches!(self, Self::Failed(_, code) if code.is_fatal())
     }
 }
 
@@ -73,9 +58,9 @@ impl From<Error> for PyErr {
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-pub fn check(call: &'static str, code: CUresult) -> Result<()> {
+pub fn check(call: &'static str, code: Code) -> Result<()> {
     match code {
-        CUresult::CUDA_SUCCESS => Ok(()),
+        Code::SUCCESS => Ok(()),
         code => Err(Error::Failed(call, code)),
     }
 }
