@@ -103,6 +103,20 @@ def check_memory_is_where_the_variant_says(allocator):
     assert sim.get("cuCtxGetCurrent") == 0, "the caller's context is left as it was"
 
 
+def check_plain_copies_work_between_gpus_without_peer_access(allocator):
+    sim, size = allocator.sim, 256 * MiB
+    sim.no_peer_access()
+    sim.set_capacity(512 * MiB)
+    ours, plain = allocator.malloc(MiB if allocator.name == "async" else size), sim.allocate(MiB, 1)
+    ctypes.memset(ours, 7, MiB)
+    sim.call("cuMemcpyAsync", plain, ours, MiB, 0)
+    assert holds(plain, 7, MiB)
+
+    pooled = sim.get("cuMemAllocAsync", MiB, 0)
+    refused = sim.library.cuMemcpyAsync(*map(c_size_t, (pooled, ours, MiB, 0)))
+    assert refused, "the simulator must catch what a plain copy cannot handle"
+
+
 def check_a_cached_block_costs_no_driver_call(allocator):
     def churn():
         for _ in range(5000):

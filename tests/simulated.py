@@ -137,6 +137,10 @@ class Simulator:
         """Makes NVML call the GPUs virtual."""
         self.call("simUseVgpu")
 
+    def no_peer_access(self):
+        """Parts the GPUs: between them, a plain copy of pool or VMM memory then fails."""
+        self.call("simDenyPeerAccess")
+
     def start(self, device=0):
         """Does what a framework does first: creates the primary context and makes it current."""
         self.call("cuInit", 0)

@@ -235,3 +235,31 @@ def test_pluggable_allocator_sets_the_hooks_and_answers_for_torch():
         torch.cuda.empty_cache()
         assert where() == (64, 0)
     """)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize("peer_access", [True, False], ids=["peers", "no peers"])
+@pytest.mark.parametrize(
+    ("before", "after", "is_on_host"),
+    [
+        ("reclaim.use_allocator('spill', vram_limit=0)", "", True),
+        ("reclaim.use_allocator('async')", "", False),
+        ("", "reclaim.spill('values')", True),
+        ("change_current_allocator(reclaim.pluggable_allocator('spill'))", "", True),
+        ("change_current_allocator(reclaim.pluggable_allocator('async'))", "", False),
+    ],
+)
+def test_tensors_are_copied_between_two_gpus(before, after, is_on_host, peer_access):
+    run(f"""
+        {"" if peer_access else "sim.no_peer_access()"}
+        sim.set_capacity(352 * MiB)
+        {before}
+        expected = torch.arange(3 * MiB)
+        values = expected.cuda(0)
+        {after}
+        assert (sim.host_bytes() > 0) == {is_on_host}
+        there = values.to("cuda:1")
+        assert torch.equal(there.cpu(), expected)
+        values.copy_(there.copy_(expected + 1))
+        assert torch.equal(values.cpu(), expected + 1)
+    """)

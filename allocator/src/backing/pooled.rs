@@ -27,6 +27,9 @@ impl Backing for Pooled {
         if bytes > order.vram_allowance() {
             return Err(Error::OverLimit);
         }
+        if !order.context.has_full_peer_access()? {
+            return Ok((holding.take_vram(order.context, bytes)?, Usage::split(bytes, 0)));
+        }
         let pool = match POOLS.lock()?.entry(order.context.device) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(slot) => *slot.insert(Pool::create(order.context)?),

@@ -72,6 +72,9 @@ pub fn take_with_host_memory(
     holding: &mut Holding,
     vram_bytes: usize,
 ) -> Result<Placed> {
+    if !order.context.has_full_peer_access()? {
+        return Pinned.take(order, holding);
+    }
     let host_bytes = order.request.bytes - vram_bytes;
     require_room(host_bytes, order.host_room())?;
     match holding.take_mapped(order.context, vram_bytes, host_bytes) {

@@ -134,6 +134,14 @@ impl Context {
         Ok((free, total))
     }
 
+    /// Whether `cudaMemcpyAsync` can copy this device's pool and VMM memory to every other device.
+    ///
+    /// Without peer access it handles only plain and pinned allocations, and frameworks call it
+    /// for whatever they take to be from `cudaMalloc`.
+    pub fn has_full_peer_access(&self) -> Result<bool> {
+        Ok(self.peers()?.len() as i32 + 1 == device_count()?)
+    }
+
     /// The other devices that can address this one's memory.
     fn peers(&self) -> Result<Vec<i32>> {
         let mut peers = Vec::new();

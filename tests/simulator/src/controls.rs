@@ -36,6 +36,9 @@ entry_points! {
     fn simUseVgpu(machine) {
         machine.is_vgpu = true;
     }
+    fn simDenyPeerAccess(machine) {
+        machine.lacks_peer_access = true;
+    }
     fn simCalls(machine, text: Out<u8>, room: usize) {
         let lines = machine.calls.iter().map(|(name, count)| format!("{name} {count}\n"));
         text.set_all(&lines.flat_map(String::into_bytes).take(room).collect::<Vec<_>>())?;

@@ -59,6 +59,7 @@ pub struct Machine {
     pub process_view: ProcessView,
     pub old_driver: bool,
     pub is_vgpu: bool,
+    pub lacks_peer_access: bool,
     /// The process that called `cuInit`, and the devices it sees.
     started: Option<(u32, Vec<Gpu>)>,
 }

@@ -8,6 +8,7 @@ use std::ffi::c_char;
 
 use crate::cuda::{allocation::*, contexts::*, copies::*, graphs::*, streams::*};
 use crate::machine::{self, DEVICE_NAME};
+use crate::memory::Kind;
 use crate::pointers::{Address, Out, fetch};
 use crate::status::*;
 
@@ -66,6 +67,29 @@ struct Properties {
     figures: [i32; 32],
 }
 
+/// `cudaPointerAttributes`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct PointerAttributes {
+    memory_type: u32,
+    device: i32,
+    addresses: [usize; 2],
+}
+
+fn pointer_attributes(address: usize) -> Outcome<PointerAttributes> {
+    let machine = machine::lock();
+    let Some(memory) = machine.memory.containing(address, 1) else {
+        return Ok(PointerAttributes { memory_type: 0, device: -2, addresses: [0, address] });
+    };
+    let memory_type = match memory.kind {
+        Kind::Pinned => 1,
+        Kind::Device | Kind::Pooled(_) | Kind::Reserved => 2,
+        Kind::Managed => 3,
+    };
+    let device = machine.ordinal(memory.gpu)?;
+    Ok(PointerAttributes { memory_type, device, addresses: [address; 2] })
+}
+
 runtime_calls! {
     fn cudaDriverGetVersion(version: Out<i32>) { cuDriverGetVersion(version) }
     fn cudaGetDeviceCount(count: Out<i32>) { cuDeviceGetCount(count) }
@@ -94,6 +118,16 @@ runtime_calls! {
     fn cudaMemcpy(to: Address, from: Address, bytes: usize, _kind: u32) { in_context(|| cuMemcpy(to, from, bytes))? }
     fn cudaMemcpyAsync(to: Address, from: Address, bytes: usize, _kind: u32, stream: usize) {
         in_context(|| cuMemcpyAsync(to, from, bytes, stream))?
+    }
+    fn cudaMemcpyPeerAsync(to: Address, _to_device: i32, from: Address, _from_device: i32, bytes: usize, stream: usize) {
+        in_context(|| cuMemcpyPeerAsync(to, 0, from, 0, bytes, stream))?
+    }
+    fn cudaDeviceCanAccessPeer(can: Out<i32>, device: i32, peer: i32) { cuDeviceCanAccessPeer(can, device, peer) }
+    fn cudaDeviceEnablePeerAccess(_peer: i32, _flags: u32) {
+        if machine::lock().lacks_peer_access { INVALID_DEVICE } else { SUCCESS }
+    }
+    fn cudaPointerGetAttributes(attributes: Out<PointerAttributes>, address: usize) {
+        attributes.set(pointer_attributes(address)?).map(|()| SUCCESS)?
     }
     fn cudaMemsetAsync(address: Address, value: i32, bytes: usize, stream: usize) {
         in_context(|| cuMemsetD8Async(address, value as u8, bytes, stream))?

@@ -54,7 +54,7 @@ entry_points! {
         bytes.set(machine.devices[machine.gpu(device)?].capacity - RESERVED_BYTES)?;
     }
     fn cuDeviceCanAccessPeer(machine, can: Out<i32>, device: i32, peer: i32) {
-        can.set((machine.gpu(device)? != machine.gpu(peer)?).into())?;
+        can.set((machine.gpu(device)? != machine.gpu(peer)? && !machine.lacks_peer_access).into())?;
     }
     fn cuDevicePrimaryCtxGetState(machine, device: i32, flags: Out<u32>, active: Out<i32>) {
         active.set(machine.devices[machine.gpu(device)?].context_active.into())?;

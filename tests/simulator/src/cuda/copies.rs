@@ -1,6 +1,7 @@
 //! Copies, which finish at once, and the one kind of work that does not.
 
 use crate::machine::Machine;
+use crate::memory::Kind;
 use crate::pointers::Address;
 use crate::status::*;
 use crate::streams::{Write, new_handle};
@@ -9,7 +10,25 @@ fn on_device(machine: &Machine, address: Address, bytes: usize) -> Outcome<Addre
     require(machine.memory.holds(address.0, bytes), INVALID_VALUE).map(|()| address)
 }
 
+/// Between devices without peer access, only a peer copy handles pool and VMM memory.
 fn copy(machine: &mut Machine, to: Address, from: Address, bytes: usize, stream: usize) -> Outcome {
+    if let [Some(to), Some(from)] = [to, from].map(|end| machine.memory.containing(end.0, 1))
+        && machine.lacks_peer_access
+        && to.gpu != from.gpu
+    {
+        let is_plain = |kind| !matches!(kind, Kind::Pooled(_) | Kind::Reserved);
+        require(is_plain(to.kind) && is_plain(from.kind), INVALID_VALUE)?;
+    }
+    peer_copy(machine, to, from, bytes, stream)
+}
+
+fn peer_copy(
+    machine: &mut Machine,
+    to: Address,
+    from: Address,
+    bytes: usize,
+    stream: usize,
+) -> Outcome {
     machine.finish(Some(stream))?;
     for end in [to, from] {
         if machine.memory.containing(end.0, 1).is_some() {
@@ -26,6 +45,9 @@ entry_points! {
     }
     fn cuMemcpyAsync(machine, to: Address, from: Address, bytes: usize, stream: usize) {
         copy(machine, to, from, bytes, stream)?;
+    }
+    fn cuMemcpyPeerAsync(machine, to: Address, _to_context: usize, from: Address, _from_context: usize, bytes: usize, stream: usize) {
+        peer_copy(machine, to, from, bytes, stream)?;
     }
     fn cuMemcpyHtoD_v2(machine, to: Address, from: Address, bytes: usize) {
         copy(machine, on_device(machine, to, bytes)?, from, bytes, 0)?;
