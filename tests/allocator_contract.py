@@ -364,3 +364,13 @@ def spill_lends_host_memory(allocator):
 def managed_adds_up(allocator):
     granted = sum(bool(allocator.malloc(4 * GiB)) for _ in range(RAM // GiB + 16))
     assert 16 * GiB <= (granted + 1) * 4 * GiB <= RAM + 20 * GiB
+
+
+def managed_has_a_ceiling_for_each_gpu(allocator):
+    def fill(device):
+        blocks = iter(lambda: allocator.malloc(GiB, device), 0)
+        return sum(GiB for _ in blocks)
+
+    allocator.sim.set_capacity(4 * GiB, gpu=1)
+    assert 15 * GiB <= fill(0) <= 16 * GiB + RAM
+    assert 3 * GiB <= fill(1) <= 5 * GiB, "its own VRAM, and none of the RAM that GPU 0 may need"

@@ -141,6 +141,10 @@ class Simulator:
         """Parts the GPUs: between them, a plain copy of pool or VMM memory then fails."""
         self.call("simDenyPeerAccess")
 
+    def page_in(self, size, gpu=0):
+        """Keeps up to ``size`` bytes of managed memory in VRAM, where none is at first."""
+        self.call("simPageIn", gpu, size)
+
     def start(self, device=0):
         """Does what a framework does first: creates the primary context and makes it current."""
         self.call("cuInit", 0)

@@ -263,3 +263,34 @@ def test_tensors_are_copied_between_two_gpus(before, after, is_on_host, peer_acc
         values.copy_(there.copy_(expected + 1))
         assert torch.equal(values.cpu(), expected + 1)
     """)
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "plain = tensor(100); reclaim.use_allocator('managed')",
+        "change_current_allocator(reclaim.pluggable_allocator('managed')); plain = tensor(0)",
+    ],
+)
+def test_managed_memory_counts_as_far_as_it_is_in_vram(switch):
+    run(f"""
+        {switch}
+        paged = tensor(1024)
+        sim.add_process(os.getppid(), GiB)
+        sim.page_in(600 * MiB)
+        status = reclaim.status()
+        gpu = status.gpus[0]
+        assert (gpu.tensor_bytes, gpu.cache_bytes) == (len(plain) + 600 * MiB, 0), status
+        assert (gpu.native_bytes, gpu.unattributed_bytes) == (CONTEXT_BYTES, RESERVED_BYTES)
+        assert "1.0 GiB of managed memory" in status.notes[0]
+        assert reclaim.free_all().overhead[-1].bytes == CONTEXT_BYTES
+
+        size = len(plain)
+        del plain, paged
+        report = reclaim.free_all()
+        assert (report.freed_bytes, report.confirmed) == (size + 600 * MiB, True), report
+        assert report.notes == [
+            "GPU 0: 1.0 GiB of managed memory was freed, of which 600.0 MiB was in VRAM"
+        ]
+    """)

@@ -51,5 +51,8 @@ def test_spill(check):
     run("spill", f"{check}(allocator)")
 
 
-def test_untouched_managed_memory_counts_towards_the_cap():
-    run("managed", "managed_adds_up(allocator)")
+@pytest.mark.parametrize(
+    "check", [name for name in vars(allocator_contract) if name.startswith("managed_")]
+)
+def test_managed(check):
+    run("managed", f"{check}(allocator)")

@@ -102,6 +102,7 @@ fn take(
         context,
         held_on_device: ledger.usage(|segment| segment.is_cached && segment.device == device),
         held_in_all: ledger.usage(|_| true),
+        held_on: &|device| ledger.usage(|segment| segment.device == device),
     };
     let mut segment =
         Segment { device, usage: Usage::default(), is_cached, holding: Holding::default() };

@@ -1,6 +1,7 @@
 //! `managed`: the driver moves pages between the device and the host as they are touched.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::collections::BTreeMap;
+use std::sync::Mutex;
 
 use cudarc::driver::sys::CUdevice_attribute;
 
@@ -11,10 +12,34 @@ use crate::segments::Usage;
 
 pub struct Managed;
 
-/// The most room seen since no managed memory was held.
-///
-/// Untouched pages take up no room yet, so the room left now would let them add up without end.
-static CEILING: AtomicUsize = AtomicUsize::new(0);
+/// Managed memory is committed lazily, so free memory cannot bound it. It is capped at the most
+/// that was seen free: in each GPU's own VRAM, and in the RAM that they all overflow to.
+struct Ceilings {
+    vram_bytes: BTreeMap<i32, usize>,
+    host_bytes: usize,
+}
+
+static CEILINGS: Mutex<Ceilings> =
+    Mutex::new(Ceilings { vram_bytes: BTreeMap::new(), host_bytes: 0 });
+
+impl Ceilings {
+    /// Raises the ceilings to what is free now, and returns the room under them for this device.
+    fn room(&mut self, order: &Order, free_vram: usize, free_host: usize) -> usize {
+        let held = |device| (order.held_on)(device).managed_bytes;
+        self.vram_bytes.retain(|&device, _| held(device) > 0);
+        if self.vram_bytes.is_empty() {
+            self.host_bytes = 0;
+        }
+        self.host_bytes = self.host_bytes.max(free_host);
+        let own = self.vram_bytes.entry(order.context.device).or_default();
+        *own = free_vram.max(*own);
+
+        let vram_room = own.saturating_sub(held(order.context.device));
+        let overflows =
+            self.vram_bytes.iter().map(|(&device, &top)| held(device).saturating_sub(top));
+        vram_room + self.host_bytes.saturating_sub(overflows.sum())
+    }
+}
 
 impl Backing for Managed {
     fn needs(&self) -> (CUdevice_attribute, &'static str) {
@@ -25,15 +50,10 @@ impl Backing for Managed {
     }
 
     fn take(&self, order: &Order, holding: &mut Holding) -> Result<Placed> {
-        let (bytes, held) = (order.request.bytes, order.held_in_all.managed_bytes);
-        let (free_vram, _) = order.context.vram()?;
-        let allowance = order.vram_allowance();
-        let room = free_vram.min(allowance) + order.host_room();
-        if held == 0 {
-            CEILING.store(0, Ordering::Relaxed);
-        }
-        let ceiling = CEILING.fetch_max(room, Ordering::Relaxed).max(room);
-        require_room(bytes, room.min(ceiling.saturating_sub(held)))?;
+        let (bytes, allowance) = (order.request.bytes, order.vram_allowance());
+        let (free_vram, free_host) = (order.context.vram()?.0.min(allowance), order.host_room());
+        let room = CEILINGS.lock()?.room(order, free_vram, free_host);
+        require_room(bytes, room.min(free_vram + free_host))?;
 
         let home = if bytes <= allowance { Place::Vram } else { Place::Host };
         let address = holding.take_managed(order.context, bytes, home)?;

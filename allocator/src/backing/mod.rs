@@ -23,6 +23,8 @@ pub struct Order<'a> {
     pub context: &'a Context,
     pub held_on_device: Usage,
     pub held_in_all: Usage,
+    /// The ledger's total for any device.
+    pub held_on: &'a dyn Fn(i32) -> Usage,
 }
 
 /// A new segment's address, and where its bytes are.

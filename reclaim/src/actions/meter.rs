@@ -4,6 +4,7 @@ use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::prelude::*;
 
+use crate::allocators;
 use crate::frameworks::{self, Notes};
 use crate::gpu::{self, Gpu};
 use crate::machine::{self, Ram};
@@ -19,14 +20,21 @@ pub struct Reading {
     resident_bytes: u64,
     /// What the frameworks say they have taken from the driver.
     taken: Amounts,
+    /// The part of that which NVML charges to no process, and which may not be in VRAM.
+    managed: Amounts,
     pub cached: Vec<(&'static str, Place, u64)>,
 }
 
 impl Reading {
     pub fn take(py: Python<'_>, notes: &mut Notes) -> PyResult<Self> {
         let usages = frameworks::usages(py, notes)?;
+        let gpus = gpu::read_in_use(notes);
         Ok(Self {
-            gpus: gpu::read_in_use(notes),
+            managed: gpus
+                .iter()
+                .map(|gpu| (Place::Gpu(gpu.index), allocators::managed_bytes(gpu.index)))
+                .collect(),
+            gpus,
             ram: machine::ram()?,
             resident_bytes: machine::resident_bytes(),
             taken: usages
@@ -55,7 +63,7 @@ impl Reading {
 
     /// What this process holds on a GPU beyond what its frameworks count.
     pub fn native_bytes(&self, place: Place) -> Option<u64> {
-        Some(self.nvml(place)?.own_bytes?.saturating_sub(self.taken.at(place)))
+        Some(self.nvml(place)?.own_bytes?.saturating_sub(self.unmanaged_bytes(place)))
     }
 
     pub fn predicted(&self, place: Place, freed_bytes: u64) -> Change {
@@ -80,7 +88,9 @@ impl Reading {
         let fall =
             |read: &dyn Fn(&Self) -> Option<u64>| Some(read(before)?.saturating_sub(read(self)?));
         let expected = match place {
-            Place::Gpu(_) => before.taken.at(place).saturating_sub(self.taken.at(place)),
+            Place::Gpu(_) => {
+                before.unmanaged_bytes(place).saturating_sub(self.unmanaged_bytes(place))
+            }
             _ => host_bytes,
         };
         let own = if place.is_gpu() {
@@ -104,13 +114,31 @@ impl Reading {
             }
             _ => {}
         }
+        let managed = before.managed.at(place).saturating_sub(self.managed.at(place));
+        let mut resident = 0;
+        if managed > 0
+            && let Some((then, now)) = before.nvml(place).zip(self.nvml(place))
+        {
+            resident = managed.min(now.fall_since(then).saturating_sub(own.unwrap_or(expected)));
+            notes.add(format!(
+                "{place}: {} of managed memory was freed, of which {} was in VRAM",
+                ByteSize(managed),
+                ByteSize(resident)
+            ));
+        }
         Change {
             // Without a figure of our own, a shortfall may be another process growing.
-            freed_bytes: own.or(measured.filter(|_| confirmed)).unwrap_or(expected),
+            freed_bytes: (own.map(|own| own + resident))
+                .or(measured.filter(|_| confirmed))
+                .unwrap_or(expected),
             confirmed,
             after_bytes: self.used(place),
             ..before.predicted(place, 0)
         }
+    }
+
+    fn unmanaged_bytes(&self, place: Place) -> u64 {
+        self.taken.at(place).saturating_sub(self.managed.at(place))
     }
 
     fn nvml(&self, place: Place) -> Option<&gpu::Memory> {

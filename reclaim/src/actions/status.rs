@@ -1,15 +1,16 @@
 //! `status()`: an account of each GPU that adds up to NVML's figure.
 
+use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::prelude::*;
 
 use crate::error::guarded;
 use crate::frameworks::{self, Notes, Usage};
 use crate::gpu::{self, Gpu};
-use crate::machine;
 use crate::place::Place;
 use crate::report::{FrameworkUse, GpuStatus, HostStatus, Item, OtherProcess, Status};
 use crate::transfer::away;
+use crate::{allocators, machine};
 
 /// Where each GPU's memory is, and the host's.
 #[pyfunction]
@@ -67,9 +68,26 @@ fn account(gpu: Gpu, usages: &[(&'static str, Usage)], notes: &mut Notes) -> Gpu
         left -= taken;
         taken
     };
-    let own_bytes = take(memory.own_bytes.unwrap_or(status.tensor_bytes + status.cache_bytes));
-    status.tensor_bytes = status.tensor_bytes.min(own_bytes);
-    status.cache_bytes = status.cache_bytes.min(own_bytes - status.tensor_bytes);
+    let managed = if gpu.in_use { allocators::managed_bytes(gpu.index) } else { 0 };
+    let unmanaged = (status.tensor_bytes + status.cache_bytes).saturating_sub(managed);
+    let mut uncharged = memory.uncharged_bytes();
+    if memory.own_bytes.is_none() {
+        uncharged = uncharged.saturating_sub(unmanaged);
+    }
+    let resident = managed.min(uncharged);
+    if managed > 0 {
+        notes.add(format!(
+            "GPU {} has {} of managed memory, which NVML charges to no process. Up to {} of it is \
+             in VRAM, and counted here",
+            gpu.index,
+            ByteSize(managed),
+            ByteSize(resident)
+        ));
+    }
+    let own_bytes = take(memory.own_bytes.unwrap_or(unmanaged) + resident);
+    let counted = own_bytes.min(unmanaged + resident);
+    status.tensor_bytes = status.tensor_bytes.min(counted);
+    status.cache_bytes = status.cache_bytes.min(counted - status.tensor_bytes);
     status.native_bytes =
         memory.own_bytes.map(|_| own_bytes - status.tensor_bytes - status.cache_bytes);
     if memory.own_bytes.is_none() {

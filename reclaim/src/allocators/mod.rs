@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use vramreclaim_allocator::{Error, Variant};
+use vramreclaim_allocator::{Error, Variant, segments};
 
 use crate::error::{ReclaimError, guarded, survivable};
 use crate::frameworks::Notes;
@@ -108,6 +108,13 @@ pub fn allocator_path(py: Python<'_>, name: Name) -> PyResult<String> {
 #[pyfunction]
 pub fn pluggable_allocator(py: Python<'_>, name: Name) -> PyResult<Bound<'_, PyAny>> {
     guarded(|| pluggable::create(&torch::import(py)?, &allocator_path(py, name)?))
+}
+
+/// The managed memory that the variants hold for a GPU. NVML charges it to no process.
+pub fn managed_bytes(gpu: u32) -> u64 {
+    let own = segments::usage(gpu as i32).unwrap_or_default();
+    let libraries = Library::all_loaded().into_iter().map(|it| (it.statistics)(gpu as i32).usage);
+    libraries.chain([own]).map(|usage| usage.managed_bytes as u64).sum()
 }
 
 fn purpose(variant: Option<Variant>) -> &'static str {

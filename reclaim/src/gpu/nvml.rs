@@ -16,7 +16,9 @@ pub struct Memory {
     pub name: String,
     pub total_bytes: u64,
     pub free_bytes: u64,
-    /// What this process holds. Inside a container NVML may not say.
+    /// What the driver keeps for itself, or 0 if it is too old to say.
+    pub reserved_bytes: u64,
+    /// What this process holds, but for managed memory. Inside a container NVML may not say.
     pub own_bytes: Option<u64>,
     pub others: Vec<Process>,
     /// In a container the PIDs may be the host's, and mean nothing here.
@@ -27,6 +29,23 @@ impl Memory {
     /// From `free`, because drivers disagree on whether `used` includes their own reserve.
     pub fn used_bytes(&self) -> u64 {
         self.total_bytes - self.free_bytes
+    }
+
+    /// What is in use, and neither the driver's nor charged to a process.
+    pub fn uncharged_bytes(&self) -> u64 {
+        let charged = self.others.iter().map(|process| process.bytes).chain([self.own_bytes]);
+        self.used_bytes().saturating_sub(self.reserved_bytes + charged.flatten().sum::<u64>())
+    }
+
+    /// How much the GPU's use has fallen, leaving out what other processes took or gave back.
+    pub fn fall_since(&self, before: &Self) -> u64 {
+        let (mut then, mut now) = (before.used_bytes(), self.used_bytes());
+        for earlier in &before.others {
+            let later = self.others.iter().find(|process| process.pid == earlier.pid);
+            then = then.saturating_sub(earlier.bytes.unwrap_or(0));
+            now = now.saturating_sub(later.and_then(|process| process.bytes).unwrap_or(0));
+        }
+        then.saturating_sub(now)
     }
 }
 
@@ -70,9 +89,9 @@ pub fn lacks_pools() -> bool {
 
 pub fn memory(uuid: &str, in_use: bool) -> Result<Memory, NvmlError> {
     let device = library()?.device_by_uuid(uuid)?;
-    let (total_bytes, free_bytes) = match device.memory_info() {
-        Ok(info) => (info.total, info.free),
-        Err(_) => total_and_free_on_old_drivers(&device)?,
+    let ((total_bytes, free_bytes), reserved_bytes) = match device.memory_info() {
+        Ok(info) => ((info.total, info.free), info.reserved),
+        Err(_) => (total_and_free_on_old_drivers(&device)?, 0),
     };
     let processes =
         device.running_compute_processes().unwrap_or_default().into_iter().map(|process| Process {
@@ -91,6 +110,7 @@ pub fn memory(uuid: &str, in_use: bool) -> Result<Memory, NvmlError> {
         name: device.name().unwrap_or_default(),
         total_bytes,
         free_bytes,
+        reserved_bytes,
         own_bytes: if in_use { own.and_then(|own| own.bytes) } else { Some(0) },
         pids_are_ours: listed.is_some() || !in_use,
         others,

@@ -39,6 +39,9 @@ entry_points! {
     fn simDenyPeerAccess(machine) {
         machine.lacks_peer_access = true;
     }
+    fn simPageIn(machine, gpu: Gpu, bytes: usize) {
+        machine.devices[gpu].paged_in_bytes = bytes;
+    }
     fn simCalls(machine, text: Out<u8>, room: usize) {
         let lines = machine.calls.iter().map(|(name, count)| format!("{name} {count}\n"));
         text.set_all(&lines.flat_map(String::into_bytes).take(room).collect::<Vec<_>>())?;

@@ -29,6 +29,8 @@ pub struct Device {
     pub context_references: usize,
     pub context_active: bool,
     pub sticky_error: Option<Code>,
+    /// The most managed memory that is in VRAM.
+    pub paged_in_bytes: usize,
     /// Other processes, as PID and bytes.
     pub processes: Vec<(u32, usize)>,
 }
@@ -174,7 +176,8 @@ impl Machine {
 
     pub fn used_bytes(&self, gpu: Gpu) -> usize {
         let others = self.devices[gpu].processes.iter().map(|&(_, bytes)| bytes);
-        self.own_bytes(gpu) + others.sum::<usize>()
+        let managed = self.memory.managed_bytes(gpu).min(self.devices[gpu].paged_in_bytes);
+        self.own_bytes(gpu) + managed + others.sum::<usize>()
     }
 
     pub fn free_bytes(&self, gpu: Gpu) -> usize {

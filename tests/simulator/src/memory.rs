@@ -12,7 +12,7 @@ pub const PAGE_BYTES: usize = 2 << 20;
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Device,
-    /// Counts against no device, as if the driver had paged it all out.
+    /// In VRAM only as far as a test says so, and never part of NVML's figure for the process.
     Managed,
     Pinned,
     Pooled(usize),
@@ -128,6 +128,10 @@ impl Memory {
         self.allocated_bytes(|memory| memory.kind == Kind::Device && memory.gpu == gpu)
             + self.physical_bytes(Some(gpu))
             + pools.map(|pool| pool.reserved_bytes).sum::<usize>()
+    }
+
+    pub fn managed_bytes(&self, gpu: Gpu) -> usize {
+        self.allocated_bytes(|memory| memory.kind == Kind::Managed && memory.gpu == gpu)
     }
 
     pub fn host_bytes(&self) -> usize {
