@@ -276,7 +276,7 @@ def after_cell(result: object) -> str | None: ...
 def allow_growth() -> GrowthReport:
     """Makes TensorFlow and JAX take GPU memory as they need it, and give it back."""
 
-def close_context(device: int | str = 0) -> Report:
+def close_context(device: int | str = 0, *, force: bool = False) -> Report:
     """Destroys this process's CUDA context, the last resort after TensorFlow."""
 
 def oom_note(error: BaseException) -> OomNote | None: ...

@@ -158,14 +158,17 @@ def plot() -> object:
     return reclaim.history()
 
 
-@subcommand(Argument("device", nargs="?", default="0", metavar="GPU", help="0 unless given"))
-def close(device: str) -> object:
+@subcommand(
+    Argument("device", nargs="?", default="0", metavar="GPU", help="0 unless given"),
+    Argument("--force", action="store_true", help="also destroy the memory of unknown libraries"),
+)
+def close(device: str, force: bool) -> object:
     """Destroy the CUDA context: the last resort after TensorFlow.
 
     TensorFlow cannot use that GPU again until the kernel restarts. It refuses if another
-    framework has started there, or if a variable still has data there.
+    framework has started there, if a variable still has data there, or if an unknown library may.
     """
-    return reclaim.close_context(device)
+    return reclaim.close_context(device, force=force)
 
 
 @subcommand(Argument("topic", nargs="?", metavar="SUBCOMMAND"))

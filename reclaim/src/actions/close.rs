@@ -1,5 +1,8 @@
 //! `close_context()`: Numba's `cuda.close()`, refused wherever it would break something.
 
+use std::path::Path;
+
+use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
@@ -9,12 +12,15 @@ use super::plan::Plan;
 use super::run::Run;
 use crate::error::{ReclaimError, guarded, survivable};
 use crate::frameworks;
-use crate::gpu::{driver, reset};
+use crate::gpu::{clients, driver, reset};
 use crate::heap::Node;
 use crate::notebook::{Notebook, Role};
-use crate::place::Place;
+use crate::place::{MIB, Place};
 use crate::report::{Item, Report};
 use crate::survey::Survey;
+
+/// Less than this may be a page or two of the driver's own.
+const NOTICEABLE_BYTES: u64 = 4 * MIB;
 
 /// A GPU's number, as `0`, `"0"`, `"cuda:0"` or `"/GPU:0"`.
 pub struct GpuIndex(u32);
@@ -36,8 +42,8 @@ impl FromPyObject<'_, '_> for GpuIndex {
 
 /// Destroys this process's CUDA context, the last resort after TensorFlow.
 #[pyfunction]
-#[pyo3(signature = (device=GpuIndex(0)), text_signature = "(device=0)")]
-pub fn close_context(py: Python<'_>, device: GpuIndex) -> PyResult<Report> {
+#[pyo3(signature = (device=GpuIndex(0), *, force=false), text_signature = "(device=0, *, force=False)")]
+pub fn close_context(py: Python<'_>, device: GpuIndex, force: bool) -> PyResult<Report> {
     guarded(|| {
         let GpuIndex(gpu) = device;
         require_context(gpu)?;
@@ -50,6 +56,9 @@ pub fn close_context(py: Python<'_>, device: GpuIndex) -> PyResult<Report> {
         let is_there =
             |node| survey.heap.buffer(node).is_some_and(|it| it.place == Place::Gpu(gpu));
         require_no_data(&survey, gpu, &is_there)?;
+        if !force {
+            require_known_owners(py, gpu, &lost)?;
+        }
         // However small, an old output would be left pointing at freed memory.
         let plan = Plan::new(&survey, &[], is_there, 1);
         run.record(&survey, &plan, "garbage")?;
@@ -66,10 +75,18 @@ pub fn close_context(py: Python<'_>, device: GpuIndex) -> PyResult<Report> {
         }
         let place = Place::Gpu(gpu);
         run.report.held.retain(|holder| holder.device != place);
-        run.report.dropped.extend(
-            (before.native_bytes(place))
-                .map(|bytes| Item::new("CUDA context and native code", place, bytes)),
-        );
+        let surviving = reset::surviving_bytes(gpu).unwrap_or(0);
+        if surviving >= NOTICEABLE_BYTES {
+            run.notes.add(format!(
+                "{} stays on GPU {gpu}: memory from pools and virtual memory mappings outlives the \
+                 context. Only a kernel restart frees it",
+                ByteSize(surviving)
+            ));
+        }
+        if let Some(native) = before.native_bytes(place) {
+            let bytes = native.saturating_sub(surviving);
+            run.report.dropped.push(Item::new("CUDA context and native code", place, bytes));
+        }
         run.finish()
     })
 }
@@ -102,6 +119,33 @@ fn frameworks_to_lose(py: Python<'_>, gpu: u32) -> PyResult<Vec<&'static str>> {
         true => Ok(lost),
         false => Err(refusal(gpu, &obstacles.join(", "), "Run %vram free instead, or restart")),
     }
+}
+
+/// Nothing says whose native memory is whose, so any sign of another library is a refusal.
+fn require_known_owners(py: Python<'_>, gpu: u32, lost: &[&str]) -> PyResult<()> {
+    let packages = frameworks::active(py).map(|framework| framework.module()).collect_vec();
+    let is_known = |library: &Path| {
+        let mut folders = library.iter().map(|folder| folder.to_string_lossy());
+        let package = folders.find(|folder| folder.ends_with("-packages")).and(folders.next());
+        // `jaxlib` and `jax_plugins` are JAX's, and `torchvision` allocates through torch.
+        package.is_some_and(|package| packages.iter().any(|known| package.starts_with(known)))
+    };
+    let libraries = clients::with_kernels();
+    let unknown = libraries.iter().filter(|library| !is_known(library));
+    let names =
+        unknown.filter_map(|library| library.file_name()).map(|name| name.display()).join(", ");
+    let problem = if !names.is_empty() {
+        format!("{names} may have memory there")
+    } else if lost.is_empty() {
+        "a library that vramreclaim does not know opened it, and may have memory there".to_owned()
+    } else {
+        return Ok(());
+    };
+    let advice = format!(
+        "If you are done with that library, run %vram close {gpu} --force, or \
+         close_context({gpu}, force=True). Using it afterwards can crash the kernel"
+    );
+    Err(refusal(gpu, &problem, &advice))
 }
 
 fn require_no_data(survey: &Survey<'_>, gpu: u32, is_there: &dyn Fn(Node) -> bool) -> PyResult<()> {

@@ -47,6 +47,11 @@ impl Framework for Variants {
         Ok(Vec::new())
     }
 
+    fn has_started_on(&self, _py: Python<'_>, gpu: u32) -> PyResult<bool> {
+        let segments = |library: &Library| (library.statistics)(gpu as i32).cache.segments;
+        Ok(Library::all_loaded().iter().any(|library| segments(library) != Default::default()))
+    }
+
     fn trim(&self, py: Python<'_>, _: &Caution, notes: &mut Notes) -> PyResult<()> {
         if driver::in_use().next().is_none() {
             return Ok(());

@@ -85,7 +85,7 @@ pub fn in_use() -> impl Iterator<Item = Device> {
     devices().into_iter().flatten().filter(|device| device.has_context)
 }
 
-fn describe(index: u32) -> Result<Device> {
+pub(super) fn describe(index: u32) -> Result<Device> {
     let mut uuid = sys::CUuuid { bytes: [0; 16] };
     // SAFETY: the only pointer is to a local.
     unsafe { call!(cuDeviceGetUuid_v2(&mut uuid, handle(index)?)) }?;

@@ -1,5 +1,6 @@
 //! The GPUs, as the driver and NVML see them. Both are loaded at run time, and neither is needed.
 
+pub mod clients;
 pub mod default_pool;
 pub mod driver;
 mod nvml;
@@ -45,7 +46,10 @@ pub fn read_in_use(notes: &mut Notes) -> Vec<Gpu> {
 }
 
 fn read(index: u32, uuid: &str, in_use: bool, notes: &mut Notes) -> Gpu {
-    let memory = nvml::memory(uuid, in_use)
+    let mut memory = nvml::memory(uuid, in_use)
         .inspect_err(|error| notes.add(format!("NVML could not read GPU {index}: {error}")));
+    if !in_use && let Ok(memory) = &mut memory {
+        memory.own_bytes = memory.own_bytes.or(reset::surviving_bytes(index));
+    }
     Gpu { index, in_use, memory: memory.ok() }
 }

@@ -102,8 +102,7 @@ pub fn memory(uuid: &str, in_use: bool) -> Result<Memory, NvmlError> {
             },
         });
     let mut others: Vec<Process> = processes.collect();
-    let listed =
-        others.iter().position(|process| process.pid == std::process::id()).filter(|_| in_use);
+    let listed = others.iter().position(|process| process.pid == std::process::id());
     // If we have a context and there is one process, it is us, under whatever PID.
     let own = listed.or((in_use && others.len() == 1).then_some(0)).map(|at| others.remove(at));
     Ok(Memory {
@@ -111,7 +110,7 @@ pub fn memory(uuid: &str, in_use: bool) -> Result<Memory, NvmlError> {
         total_bytes,
         free_bytes,
         reserved_bytes,
-        own_bytes: if in_use { own.and_then(|own| own.bytes) } else { Some(0) },
+        own_bytes: own.and_then(|own| own.bytes),
         pids_are_ours: listed.is_some() || !in_use,
         others,
     })

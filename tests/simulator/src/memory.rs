@@ -117,10 +117,10 @@ impl Memory {
         self.physical.retain(|_, memory| !memory.released || memory.mapped_at.is_some());
     }
 
+    /// Frees what a context owns. Pool and VMM memory belong to none, and stay.
     pub fn forget(&mut self, gpu: Gpu) {
-        self.allocations.retain(|_, memory| memory.gpu != gpu);
-        self.physical.retain(|_, memory| memory.gpu != Some(gpu));
-        self.pools.retain(|_, pool| pool.gpu != gpu);
+        let stays = |kind| matches!(kind, Kind::Pooled(_) | Kind::Reserved);
+        self.allocations.retain(|_, memory| memory.gpu != gpu || stays(memory.kind));
     }
 
     pub fn vram_bytes(&self, gpu: Gpu) -> usize {
