@@ -9,6 +9,7 @@ mod abi;
 mod backing;
 pub mod cache;
 mod call_stack;
+mod cgroup;
 mod code;
 mod driver;
 pub mod entry_point;
