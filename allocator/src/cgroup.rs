@@ -59,7 +59,7 @@ impl Cgroup {
             Some(_) => mount.fs_type == "cgroup" && mount.super_options.contains_key("memory"),
             None => mount.fs_type == "cgroup2",
         };
-        let mount = process.mountinfo().ok()?.into_iter().filter(has_controller).last()?;
+        let mount = process.mountinfo().ok()?.into_iter().rfind(has_controller)?;
         let interface = if v1.is_some() { &V1 } else { &V2 };
         Some(Self::new(interface, mount.mount_point, &mount.root, &group.pathname))
     }

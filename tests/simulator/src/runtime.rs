@@ -144,6 +144,7 @@ runtime_calls! {
     fn cudaThreadExchangeStreamCaptureMode(mode: Out<u32>) { cuThreadExchangeStreamCaptureMode(mode) }
     fn cudaEventCreateWithFlags(event: Out<usize>, flags: u32) { in_context(|| cuEventCreate(event, flags))? }
     fn cudaEventRecord(event: usize, stream: usize) { cuEventRecord(event, stream) }
+    fn cudaEventRecordWithFlags(event: usize, stream: usize, _flags: u32) { cuEventRecord(event, stream) }
     fn cudaEventQuery(event: usize) { cuEventQuery(event) }
     fn cudaEventSynchronize(event: usize) { cuEventSynchronize(event) }
     fn cudaEventDestroy(event: usize) { cuEventDestroy_v2(event) }
