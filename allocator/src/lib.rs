@@ -10,6 +10,7 @@ mod backing;
 pub mod cache;
 mod call_stack;
 mod cgroup;
+pub mod clients;
 mod code;
 mod driver;
 pub mod entry_point;

@@ -6,13 +6,14 @@ use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use vramreclaim_allocator::clients;
 
 use super::meter::Reading;
 use super::plan::Plan;
 use super::run::Run;
 use crate::error::{ReclaimError, guarded, survivable};
 use crate::frameworks;
-use crate::gpu::{clients, driver, reset};
+use crate::gpu::{driver, reset};
 use crate::heap::Node;
 use crate::notebook::{Notebook, Role};
 use crate::place::{MIB, Place};

@@ -1,6 +1,5 @@
 //! The GPUs, as the driver and NVML see them. Both are loaded at run time, and neither is needed.
 
-pub mod clients;
 pub mod default_pool;
 pub mod driver;
 mod nvml;
