@@ -181,6 +181,31 @@ def test_ends_with_what_is_still_held_and_a_line_that_frees_it(book, device):
     assert book.alive() == 1 and "small" in book
 
 
+def test_what_native_code_also_holds_is_listed_as_held_and_not_as_dropped(book):
+    book.run("import ctypes, numpy as np\nnp.ones(1 << 20)")
+    book.run("address = id(_)\nctypes.pythonapi.Py_IncRef(ctypes.c_void_p(address));")
+    report = reclaim.free_all()
+    assert [(item.name, item.bytes) for item in report.dropped] == [("Out[1]", 0)]
+    assert (report.held[0].name, report.held[0].bytes) == ("native code", 8 * MiB)
+    book.run("ctypes.pythonapi.Py_DecRef(ctypes.c_void_p(address));")
+
+
+def test_what_goes_as_a_side_effect_is_not_listed_as_held(book):
+    book.run("import weakref\nfeatures = weakref.WeakKeyDictionary()\nnn.Linear(999, 999)")
+    book.run("features[_] = block(8)")
+    report = reclaim.free_all()
+    assert book.alive() == 0 and "features" not in [row.name for row in report.held]
+
+
+@pytest.mark.parametrize(
+    "source", ["np.zeros(1 << 28, 'i1')", "torch.empty(1 << 28, dtype=torch.int8)"]
+)
+def test_untouched_pages_are_not_counted(book, source):
+    book.run(f"import numpy as np\ndata = {source}\ndata[: 1 << 24] = 1")
+    assert 16 <= reclaim.holders("data").holders[0].bytes // MiB <= 20
+    assert 16 <= reclaim.release("data", dry_run=True).devices[-1].freed_bytes // MiB <= 20
+
+
 def test_a_report_is_plain_data(book):
     book.run("block()")
     report = reclaim.free_all()

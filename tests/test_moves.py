@@ -72,7 +72,8 @@ def test_a_round_trip_is_bit_exact(book, device, move):
 def test_training_resumes_to_the_same_losses(book, device, move):
     book.run(TRAINING + "assert train(model, opt) == train(*twin)")
     assert move("model").affected == ["opt"]
-    assert {h.state for h in reclaim.holders("opt").holders} >= {"parked"} or move is reclaim.spill
+    state = "spilled" if move is reclaim.spill else "parked"
+    assert reclaim.holders("opt").holders[0].state == state
     moved(reclaim.restore())
     book.run("assert train(model, opt) == train(*twin) and model[2].weight is model[0].weight")
 
@@ -168,9 +169,88 @@ def test_a_tensor_on_a_python_buffer_goes_on_sharing_it(book, lender):
     book.run("data[0] = 7\nassert bytes(lender)[8] == 7")
 
 
-def test_a_tensor_on_a_buffer_that_no_one_else_has_is_parked(book):
-    book.run("data = torch.frombuffer(bytearray(b'a' * (1 << 20)), dtype=torch.uint8)")
-    assert moved(reclaim.park("data", to="disk")) == MiB and book["data[-1]"] == ord("a")
+def test_a_tensor_on_native_memory_goes_on_sharing_it(book):
+    book.run("""
+        import ctypes
+        libc = ctypes.CDLL(None)
+        libc.calloc.restype = ctypes.c_void_p
+        address = libc.calloc(1 << 20, 1)
+        ctypes.memset(address, 1, 1 << 20)
+        data = torch.frombuffer((ctypes.c_byte * (1 << 20)).from_address(address), dtype=torch.int8)
+    """)
+    assert "is another object's" in reclaim.park("data", to="disk").skipped[0].name
+    assert book["data.data_ptr() == address"]
+
+
+@pytest.mark.parametrize(
+    "grow", ["data.resize_(2 << 20)", "torch.ones(2 << 20, out=data, device=data.device)"]
+)
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+def test_a_moved_tensor_can_grow(book, device, move, grow):
+    book.run("data = block()\nview = data[:5]")
+    moved(move("data"))
+    book.run(f"{grow}\ndata[-1] = 7\nview[0] = 3")
+    assert book["data.untyped_storage().nbytes()"] == 8 * MiB and not parked_files()
+    moved(reclaim.restore())
+    assert book["data[[0, 1, -1]].tolist()"] == [3, 1, 7] and str(book["data.device"]) == device
+    assert reclaim.status().host.away == []
+
+
+@pytest.mark.filterwarnings("ignore:Named tensors")
+def test_dimension_names_survive(book, device, move):
+    if not book["hasattr(torch.Tensor, 'refine_names')"]:
+        pytest.skip("this torch has no named tensors")
+    book.run("data = [block().view(64, -1).clone().rename_('row', None) for _ in 'ab']")
+    book.run("data.append(data[0].transpose(0, 1))")
+    for action in (move, reclaim.restore):
+        moved(action("data"))
+        assert book["[t.names for t in data]"] == [("row", None)] * 2 + [(None, "row")]
+
+
+def test_what_was_shared_while_parked_stays_shared(book):
+    book.run("data = block()\n%vram park data --to disk\ndata.share_memory_();")
+    assert not reclaim.restore().moved and book["data.is_shared()"] and not parked_files()
+    assert "shared with another" in reclaim.park("data", to="disk").skipped[0].name
+
+
+def test_restore_says_what_it_leaves(book):
+    book.run("data = torch.ones(9)\n%vram park data --to disk\narray = data.numpy()")
+    assert "shares its address" in reclaim.restore().skipped[0].name
+
+
+@pytest.mark.parametrize("load", ["load_file('saved')", "torch.load('saved', mmap=True)"])
+def test_what_was_written_to_a_mapped_checkpoint_leaves_ram(book, load):
+    save = "save_file" if "load_file" in load else "torch.save"
+    book.run(f"""
+        from safetensors.torch import load_file, save_file
+        {save}({{name: torch.ones(4 << 20) for name in "abcd"}} | {{"e": torch.ones(9)}}, "saved")
+        weights = {load}
+        for name in "bce":
+            weights[name] += 1
+    """)
+    before = anonymous_bytes()
+    assert moved(reclaim.park("weights", to="disk")) // MiB == 32
+    assert before - anonymous_bytes() > 30 * MiB
+    moved(reclaim.restore())
+    assert anonymous_bytes() - before < 8 * MiB
+    assert book["[w.mean().item() for w in weights.values()]"] == [1, 2, 2, 1, 2]
+
+
+def anonymous_bytes():
+    reclaim.free_all()
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
+def test_written_pages_are_reported_and_go_with_their_tensor(book):
+    book.run("data = [block(1) for _ in range(64)]\n%vram park data --to disk")
+    before = anonymous_bytes()
+    book.run("torch._foreach_add_(data[:16], 1);")
+    expected = [("cpu", 16 * MiB), ("disk", 48 * MiB)]
+    assert [(item.device, item.bytes) for item in reclaim.status().host.away] == expected
+    assert sorted((row.device, row.bytes) for row in reclaim.holders("data").holders) == expected
+    book.run("del data[1:16]")
+    assert anonymous_bytes() - before < 6 * MiB and book["data[0].mean()"] == 2
 
 
 def test_a_loaded_checkpoint_is_parked(book):
@@ -194,6 +274,56 @@ def test_memory_that_a_parked_array_gives_back_is_ordinary(book):
     moved(reclaim.park("arrays", to="disk"))
     book.run("del arrays")
     assert not parked_files() and not book["any(np.zeros(1 << 16).any() for _ in range(50))"]
+
+
+def test_parked_arrays_can_be_deleted_resized_and_refilled(book):
+    book.run("""
+        import numpy as np
+        np.ones(1 << 20)  # Raises malloc's threshold, so that the arrays lie in its heap.
+        arrays = [np.full(150_000, n, np.float32) for n in range(90)]
+        addresses = [array.ctypes.data for array in arrays]
+    """)
+    for _ in range(2):
+        moved(reclaim.park("arrays", to="disk"))
+        book.run("""
+            arrays[0].resize(2 * len(arrays[0]), refcheck=False)
+            arrays[1].__setstate__(np.ones(150_000, np.float32).__reduce__()[2])
+            del arrays[2::2], addresses[2::2]
+            fresh = [np.zeros(150_000, np.float32) for _ in range(60)]
+            assert not any(array.any() for array in fresh) and not arrays[0].any()
+            assert [array.ctypes.data for array in arrays[2:]] == addresses[2:]
+            assert all(array.min() == array.max() > 0 for array in arrays[1:])
+        """)
+    book.run("del arrays")
+    assert not parked_files() and reclaim.status().host.away == []
+
+
+def test_an_array_on_native_memory_is_left_alone(book):
+    book.run("""
+        import ctypes, numpy as np
+        lender = ctypes.create_string_buffer(b"a" * (1 << 20))
+        pointer = ctypes.cast(ctypes.addressof(lender), ctypes.POINTER(ctypes.c_char))
+        array = np.ctypeslib.as_array(pointer, (1 << 20,))
+    """)
+    assert "not its own" in reclaim.park("array", to="disk").skipped[0].name
+
+
+def test_many_small_arrays_get_a_line(book):
+    book.run("import numpy as np\narrays = [np.ones(999) for _ in range(999)]")
+    assert "under 256 KiB" in reclaim.park("arrays", to="disk").skipped[0].name
+
+
+def test_arrays_that_would_use_up_the_mappings_are_refused(book):
+    limit = int(Path("/proc/sys/vm/max_map_count").read_text())
+    if limit > 1 << 17:
+        pytest.skip("filling this many mappings takes too long")
+    book.run("import mmap, numpy as np\narrays = [np.ones(1 << 15) for _ in range(400)]")
+    used = len(Path("/proc/self/maps").read_text().splitlines())
+    book.run(f"filler = [mmap.mmap(-1, 1) for _ in range({limit - used - 4500})]")
+    with pytest.raises(reclaim.ReclaimError, match="nothing was moved.*max_map_count"):
+        reclaim.park("arrays", to="disk")
+    book.run("del filler")
+    assert moved(reclaim.park("arrays", to="disk")) == 100 * MiB
 
 
 def parked_files(pid="self"):
@@ -237,11 +367,13 @@ def limited(limit, value, action):
         resource.setrlimit(limit, before)
 
 
-def test_a_full_disk_loses_nothing(book):
-    book.run("data = [block(1), block(16)]")
+@pytest.mark.parametrize("data", ["block(1), np.ones(2 << 20)", "np.ones(1 << 17), block(16)"])
+def test_a_full_disk_moves_nothing(book, data):
+    book.run(f"import numpy as np\ndata = [{data}]")
     with pytest.raises(reclaim.ReclaimError, match="nothing was moved.*Free some disk space"):
         limited(resource.RLIMIT_FSIZE, 8 * MiB, lambda: reclaim.park("data", to="disk"))
-    assert book.alive() == 2 and moved(reclaim.park("data", to="disk")) == 17 * MiB
+    assert book.alive() == 1 and reclaim.status().host.away == [] and not parked_files()
+    assert moved(reclaim.park("data", to="disk")) == 17 * MiB
 
 
 def test_too_little_ram_loses_nothing(book):
@@ -252,7 +384,7 @@ def test_too_little_ram_loses_nothing(book):
     assert book["data.sum()"] == 4 << 20 and moved(reclaim.restore()) == 16 * MiB
 
 
-def test_ctrl_c_at_any_moment_leaves_every_tensor_whole(book, device, move):
+def test_ctrl_c_at_any_moment_moves_all_or_nothing(book, device, move):
     book.run("data = [torch.arange(1 << 18, device=DEVICE) + i for i in range(24)]")
     book.run("views = [tensor[5:] for tensor in data]")
     before = fingerprints(book["data + views"])
@@ -267,7 +399,9 @@ def test_ctrl_c_at_any_moment_leaves_every_tensor_whole(book, device, move):
         except KeyboardInterrupt:
             interrupted += 1
         assert book["all(v.data_ptr() == t.data_ptr() + 40 for t, v in zip(data, views))"]
-        assert action("data").skipped == []
+        # All or none: Ctrl-C may also arrive after the commit.
+        rest = action("data")
+        assert moved(rest) in (0, 24 * 2 * MiB)
     signal.signal(signal.SIGALRM, previous)
     assert interrupted and fingerprints(book["data + views"]) == before
 
@@ -381,6 +515,59 @@ def test_a_cuda_graph_that_only_a_library_holds_stops_a_move(graph):
         del os.a_graph
         assert reclaim.park("weights").moved
     """)
+
+
+WHILE_PARKED = """
+import reclaim
+from torch import nn
+def devices(*tensors):
+    return {str(tensor.device) for tensor in tensors}
+model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)).to("cuda:1" if torch.cuda.device_count() > 1 else "cuda")
+home = devices(model[0].weight)
+opt = torch.optim.Adam(model.parameters())
+for to in ("ram", "disk"):
+    reclaim.park("model", to=to)
+    model(torch.randn(2, 64, dtype=model[0].weight.dtype)).sum().backward()
+    opt.step()
+    model.double().append(nn.Linear(64, 2).double())
+    values = [tensor.clone() for tensor in model.state_dict().values()]
+    report = reclaim.restore("model") if to == "ram" else reclaim.restore()
+    state = opt.state[model[0].weight]
+    assert not report.skipped and devices(state["step"]) == {"cpu"}, report
+    assert devices(*model.state_dict().values(), model[0].weight.grad, state["exp_avg"]) == home
+    assert all(torch.equal(a, b.cpu()) for a, b in zip(values, model.state_dict().values()))
+    opt.state.clear()
+model.cpu()
+assert not reclaim.restore().moved
+
+class Wrapper(torch.Tensor):
+    def __new__(cls, inner):
+        self = torch.Tensor._make_wrapper_subclass(cls, inner.shape, device=inner.device)
+        self.inner = inner
+        return self
+    __torch_dispatch__ = classmethod(lambda *_, **__: NotImplemented)
+wrapped = Wrapper(torch.ones(4, 9).cuda())
+reclaim.park("wrapped")
+assert devices(wrapped, wrapped.inner) == {"cpu"} and wrapped.shape == (4, 9)
+reclaim.restore("wrapped")
+assert devices(wrapped, wrapped.inner) == {"cuda:0"}
+"""
+
+
+def test_a_simulated_model_comes_back_whole_whatever_was_done_while_it_was_parked():
+    simulated.run_with_torch(WHILE_PARKED)
+
+
+@pytest.mark.gpu
+def test_a_model_comes_back_whole_whatever_was_done_while_it_was_parked():
+    assert subprocess.run([sys.executable, "-c", f"import torch\n{WHILE_PARKED}"]).returncode == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("route", [("cuda:0", "disk")])
+def test_a_pinned_tensor_comes_back_pinned(book, move):
+    book.run("data = torch.ones(999).pin_memory()")
+    assert moved(move("data")) == moved(reclaim.restore()) and book["data.is_pinned()"]
 
 
 def test_simulated_compaction_frees_a_pinned_segment():

@@ -17,7 +17,6 @@ data = torch.ones(256, 1024, device=DEVICE)
 loss = model(data).square().mean()
 loss.backward()
 opt.step()
-best = model.state_dict()
 """
 
 
@@ -27,7 +26,7 @@ def test_frees_a_model_whoever_holds_it(book, device):
     assert book.alive() == 4 and "model" in book
     report = reclaim.release("model")
     assert book.alive() == 0 and "model" not in book and book["data.sum().item()"] == 256 * 1024
-    assert report.affected == predicted.affected == ["opt", "loss", "best"]
+    assert report.affected == predicted.affected == ["opt", "loss"]
     assert {(item.name, item.device): item.bytes // MiB for item in report.dropped}[
         "model", device
     ] == 16
@@ -55,13 +54,75 @@ USES = {
 
 
 def test_every_use_of_a_released_tensor_raises_and_names_the_release(book):
-    book.run(TRAINED + "weight = model.weight")
+    book.run(TRAINED + "registry = [model]")
     reclaim.release("model")
     for use in USES.values():
-        for stale in (book["weight"], book["best['weight']"]):
-            with pytest.raises(reclaim.ReclaimError, match="releasing model"):
-                use(stale)
-    assert "freed by releasing model" in repr(book["best"])
+        with pytest.raises(reclaim.ReclaimError, match="releasing model"):
+            use(book["registry[0].weight"])
+    assert "freed by releasing model" in repr(book["opt.param_groups"])
+
+
+KEPT = {
+    "a state dict": ("model.state_dict()", "kept['weight']"),
+    "a state dict inside an object": ("NS(best=model.state_dict())", "kept.best['weight']"),
+    "the weight itself": ("model.weight", "kept"),
+    "a list of the parameters": ("list(model.parameters())", "kept[0]"),
+    "a slice with a graph": ("model.weight[3:]", "kept"),
+    "a detached row": ("model.weight.detach()[-1]", "kept"),
+    "a closure's view": ("(lambda w: lambda: w)(model.weight.data.T)", "kept()"),
+    "another module's attribute": ("nn.Identity()\nkept.table = model.weight.data", "kept.table"),
+    "a gradient": ("NS(grads=[model.weight.grad])", "kept.grads[0]"),
+    "an optimizer's state dict": ("opt.state_dict()", "kept['state'][0]['exp_avg']"),
+}
+
+
+@pytest.mark.parametrize("kind", KEPT)
+def test_what_another_variable_holds_as_data_is_spared(book, device, kind):
+    source, tensor = KEPT[kind]
+    book.run(TRAINED + f"from types import SimpleNamespace as NS\nkept = {source}")
+    book.watch(book[tensor])
+    expected = book[tensor].detach().cpu().clone()
+    report = reclaim.release("model")
+    assert torch.equal(book[tensor].detach().cpu(), expected)
+    assert [item.name for item in report.skipped] == [
+        "its values are kept by kept; %vram release kept frees them"
+    ]
+    reclaim.release("kept", "opt", "loss")
+    assert book.alive() == 0
+
+
+def test_a_models_holders_lose_it_although_its_values_are_kept(book, device):
+    book.run(TRAINED + "import types\ntrainer = types.SimpleNamespace(model=model)")
+    book.run("best = model.state_dict()\nwatch(model.weight.grad);")
+    report = reclaim.release("model")
+    assert report.affected == ["opt", "loss", "trainer"] and book.alive() == 2
+    book.run("trainer.model(data)", raises="ReclaimError")
+    book.run("nn.Linear(1024, 1024).load_state_dict(best)")
+    book.run(report.next)
+    assert book.alive() == 0 and "trainer" in book
+
+
+def test_the_tensor_given_to_an_embedding_is_spared(book, device):
+    book.run("vectors = block().view(-1, 64)\nmodel = nn.Embedding.from_pretrained(vectors)")
+    reclaim.release("model")
+    assert book["vectors.mean()"] == 1
+
+
+def test_parameter_groups_hold_the_model_and_not_its_values(book):
+    book.run("model = watch(nn.Linear(999, 999))\ngroups = [{'params': [*model.parameters()]}]")
+    book.run("opt = torch.optim.SGD(groups)")
+    assert reclaim.release("model").skipped == [] and book.alive() == 0
+
+
+def test_a_functions_own_state_dict_is_spared(book):
+    book.run("""
+        def fit():
+            model = nn.Linear(999, 999)
+            best = model.state_dict()
+            reclaim.release(model)
+            return best["weight"].shape
+        assert fit() == (999, 999)
+    """)
 
 
 @pytest.mark.saved_tensors
@@ -195,11 +256,11 @@ def test_an_optimizer_gives_up_its_state_but_not_the_parameters(book, device):
 
 
 BORROWERS = {
-    "borrower = weights.numpy()": "array shares its address",
-    "borrower = weights[:2].numpy()": "array shares its address",
+    "borrower = weights.numpy()": "kept by borrower",
+    "borrower = weights[:2].numpy()": "kept by borrower",
     "borrower = torch.utils.dlpack.to_dlpack(weights)": "native code holds",
     "borrower = torch.utils.dlpack.from_dlpack(weights)": "shares its address",
-    "view = torch._neg_view(weights)\nborrower = weights.__dlpack__()": "native code holds",
+    "view = torch._neg_view(weights)\nborrower = weights.__dlpack__()": "kept by view",
     "borrower = weights.untyped_storage()": "holds the storage itself",
     "borrower = torch.futures.Future()\nborrower.set_result(weights)": "cannot be inspected",
 }
@@ -207,7 +268,8 @@ BORROWERS = {
 
 @pytest.mark.parametrize("borrow", BORROWERS)
 def test_a_borrowed_storage_is_skipped_with_the_reason(book, borrow):
-    book.run(f"weights = alias = block()\n{borrow}")
-    report = reclaim.release("weights")
+    book.run("model = nn.Module()\nmodel.weight = nn.Parameter(block(), False)\nregistry = [model]")
+    book.run(borrow.replace("weights", "model.weight"))
+    report = reclaim.release("model")
     assert BORROWERS[borrow] in report.skipped[0].name
-    assert book["alias.sum().item()"] == 1 << 20
+    assert book["registry[0].weight.sum().item()"] == 1 << 20

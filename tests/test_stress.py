@@ -188,21 +188,52 @@ def test_many_variables_give_a_short_report(book):
     assert len(found.holders) > 5000 and len(str(found).splitlines()) < 20
 
 
-def test_under_a_memory_cap_it_stops_says_so_and_changes_nothing():
+def test_under_a_memory_cap_looking_stops_and_says_so():
     script("""
         import gc, resource, numpy, psutil, pytest, reclaim
         gc.disable()
         crowd, data = [[] for _ in range(3_000_000)], numpy.ones(1 << 20)
-        reclaim.track("data")
         for spare in (8, 30, 100, 200):
             limit = psutil.Process().memory_info().vms + (spare << 20)
             resource.setrlimit(resource.RLIMIT_AS, (limit, -1))
             with pytest.raises(reclaim.ReclaimError, match="changed nothing.*half of the free RAM"):
-                reclaim.free_all()
-            assert data.sum() == 1 << 20
+                reclaim.release("data")
+            assert "RAM is too short" in str(reclaim.free_all()) and data.sum() == 1 << 20
         del crowd
-        assert reclaim.free_all().dropped[0].name == "data"
+        assert reclaim.release("data").dropped[0].name == "data"
     """)
+
+
+@pytest.mark.parametrize("holder", ["raise MemoryError", "return held"])
+def test_free_all_works_with_no_room_left_for_a_walk(holder):
+    script(f"""
+        import resource, numpy, psutil, sys
+        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        from shells import Book
+        with Book() as book:
+            book.shell.display_formatter.formatters["text/plain"].enabled = False
+            book.run("import numpy\\ndef fill():\\n    held = numpy.ones(50 << 20)\\n    {holder}")
+            book.run("fill()", raises="MemoryError" if "raise" in {holder!r} else None)
+            limit = psutil.Process().memory_info().vms + (16 << 20)
+            resource.setrlimit(resource.RLIMIT_AS, (limit, -1))
+            report = book["reclaim.free_all()"]
+            assert report.freed_bytes > 390 << 20, report
+    """)
+
+
+def test_a_chain_of_variables_is_counted_exactly(book):
+    book.run("""
+        import numpy as np, random
+        order, previous = random.Random(0).sample(range(3000), 3000), None
+        globals().update({f"v{n}": None for n in order})
+        for n in range(3000):
+            previous = globals()[f"v{n}"] = (np.ones(4), previous)
+        del previous
+    """)
+    rows = {row.name: row for row in reclaim.holders().holders}
+    assert [rows[f"v{n}"].bytes for n in range(3000)] == [32 * (n + 1) for n in range(3000)]
+    assert (rows["v2999"].alone_bytes, rows["v2998"].alone_bytes) == (32, 0)
+    assert rows["v2999"].shared_with[0].to_dict() == {"name": "v2998", "bytes": 32 * 2999}
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ pyo3::create_exception!(
     "An action could not be done. The message says why, and what to do."
 );
 
+pyo3::create_exception!(reclaim, NoRoomToLook, ReclaimError, "A walk would take too much RAM.");
+
 /// Runs the body of a Python-facing function, so that a bug is an ordinary exception.
 pub fn guarded<T>(body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
@@ -20,6 +22,11 @@ pub fn guarded<T>(body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
             .unwrap_or("no message");
         Err(ReclaimError::new_err(format!("a bug in vramreclaim stopped this call: {cause}")))
     })
+}
+
+/// Whether a walk has stopped for lack of RAM.
+pub fn is_short_of_room(py: Python<'_>, error: &PyErr) -> bool {
+    error.is_instance_of::<NoRoomToLook>(py) || error.is_instance_of::<PyMemoryError>(py)
 }
 
 /// Splits off the errors that a step may survive. Ctrl-C and running out of RAM end the call.

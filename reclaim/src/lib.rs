@@ -13,6 +13,7 @@ mod history;
 mod machine;
 mod malloc;
 mod notebook;
+mod offload;
 mod place;
 mod progress;
 mod survey;

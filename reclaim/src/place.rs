@@ -74,6 +74,24 @@ impl fmt::Display for Place {
     }
 }
 
+/// Why memory is not on its own device.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Offload {
+    /// It is CPU data, in RAM or on a file.
+    Parked,
+    /// It is host memory that the GPU addresses.
+    Spilled,
+}
+
+impl Offload {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Parked => "parked",
+            Self::Spilled => "spilled",
+        }
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Amounts(BTreeMap<Place, u64>);
 

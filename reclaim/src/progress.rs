@@ -40,6 +40,10 @@ impl Progress {
         }
     }
 
+    pub fn is_shown(&self) -> bool {
+        !self.bar.is_hidden()
+    }
+
     pub fn set(&self, done: u64) {
         if self.bar.is_hidden() && self.started.elapsed() >= QUIET_FOR {
             let target =

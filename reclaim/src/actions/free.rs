@@ -6,10 +6,11 @@ use pyo3::prelude::*;
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use super::run::Run;
 use super::track;
-use crate::error::guarded;
-use crate::notebook::Notebook;
+use crate::error::{guarded, is_short_of_room};
+use crate::frameworks::{self, Caution};
+use crate::notebook::{LAST_TRACEBACK, Notebook, Role};
 use crate::report::Report;
-use crate::survey::Holder;
+use crate::survey::{Holder, Survey};
 
 /// Hidden references can hide a compiler's cache, which can hide a cycle of gradients.
 const MOST_WALKS: usize = 3;
@@ -27,7 +28,7 @@ pub fn free_all(py: Python<'_>, dry_run: bool, compact: bool) -> PyResult<Report
                 track::forget(&names);
             }
             if compact && !dry_run {
-                super::compact::compact(&mut run)?;
+                self::compact(&mut run)?;
             }
         }
         run.finish()
@@ -37,23 +38,72 @@ pub fn free_all(py: Python<'_>, dry_run: bool, compact: bool) -> PyResult<Report
 /// Deletes the `leaving` variables and drops large hidden references. With `only_theirs`, a hidden
 /// reference goes only for holding what those variables held.
 pub fn sweep(run: &mut Run<'_>, leaving: &dyn Fn(&str) -> bool, only_theirs: bool) -> PyResult<()> {
+    let py = run.notebook.names.py();
     for _ in 0..MOST_WALKS {
-        let survey = run.survey(&[])?;
-        let variables = survey.variables(leaving).collect_vec();
-        let is_theirs = |node| {
-            survey.ownership.holders(node).iter().any(|id| variables.binary_search(id).is_ok())
+        let survey = match run.survey(&[]) {
+            Err(error) if is_short_of_room(py, &error) && !only_theirs && !run.report.dry_run => {
+                make_room_and_look(run, leaving)?
+            }
+            survey => Some(survey?),
         };
-        let plan = Plan::new(
-            &survey,
-            &variables,
-            |node| {
-                !only_theirs || is_theirs(node) || survey.holders_of(node).all(Holder::is_a_cache)
-            },
-            WORTH_DROPPING_BYTES,
-        );
+        let Some(survey) = survey else { break };
+        let variables = survey.variables(leaving).collect_vec();
+        let plan = {
+            let is_theirs = survey.ownership.any_holder(|id| variables.binary_search(&id).is_ok());
+            let is_cached = survey.held_only_by(Holder::is_a_cache);
+            let of_interest = |node| !only_theirs || is_theirs(node) || is_cached(node);
+            Plan::new(&survey, &variables, of_interest, WORTH_DROPPING_BYTES)
+        };
         run.record(&survey, &plan, "garbage")?;
-        if !run.execute(plan, survey)? {
+        let is_whole = survey.is_whole;
+        if !(run.execute(plan, survey)? && is_whole) {
             break;
+        }
+    }
+    Ok(())
+}
+
+/// After a real out-of-memory error, the traceback holds the very RAM that a walk would need.
+fn make_room_and_look<'py>(
+    run: &mut Run<'py>,
+    leaving: &dyn Fn(&str) -> bool,
+) -> PyResult<Option<Survey<'py>>> {
+    let py = run.notebook.names.py();
+    let has_traceback = py.import("sys")?.hasattr("last_value")?;
+    run.drop_unseen(|root| match root.role {
+        Role::Variable => leaving(&root.name),
+        role => role == Role::Hidden && root.name == LAST_TRACEBACK && has_traceback,
+    })?;
+    let if_there_is_room = |survey| match survey {
+        Err(error) if is_short_of_room(py, &error) => Ok(None),
+        survey => PyResult::map(survey, Some),
+    };
+    if let Some(survey) = if_there_is_room(run.survey(&[]))? {
+        return Ok(Some(survey));
+    }
+    let survey = if_there_is_room(run.survey_variables(&[]))?;
+    run.notes.add(match survey {
+        Some(_) => "RAM is short, so only variables and old outputs were looked at, and no library",
+        None => {
+            "RAM is too short to look at what holds it. Delete a large list or dict, then try again"
+        }
+    });
+    Ok(survey)
+}
+
+fn compact(run: &mut Run<'_>) -> PyResult<()> {
+    let py = run.notebook.names.py();
+    run.trim()?;
+    for framework in frameworks::active(py) {
+        if framework.compaction_gain(py)?.total() == 0 {
+            continue;
+        }
+        let survey = run.survey(&[])?;
+        match Caution::of(&survey).graph() {
+            Some(graph) => run.notes.add(format!(
+                "nothing was compacted, because {graph} and may point at those tensors"
+            )),
+            None => framework.compact(&survey, &mut run.report)?,
         }
     }
     Ok(())

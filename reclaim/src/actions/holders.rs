@@ -29,7 +29,7 @@ pub fn holders(py: Python<'_>, target: Option<Bound<'_, PyAny>>) -> PyResult<Hol
             .heap
             .buffers()
             .filter(|&(node, _)| counts(node))
-            .map(|(_, buffer)| (buffer.place, buffer.bytes))
+            .flat_map(|(_, buffer)| buffer.amounts())
             .collect();
         let totals = match &target {
             Some(_) => account(&found, &Amounts::default(), Vec::new()),

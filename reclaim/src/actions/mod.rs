@@ -2,12 +2,11 @@
 
 pub mod close;
 mod collect;
-mod compact;
 pub mod free;
 pub mod growth;
 pub mod holders;
-mod manifest;
 mod meter;
+mod move_plan;
 pub mod moves;
 pub mod oom;
 mod plan;
@@ -17,3 +16,4 @@ mod run;
 pub mod scope;
 pub mod status;
 pub mod track;
+mod witnesses;

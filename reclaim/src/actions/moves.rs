@@ -1,28 +1,26 @@
 //! `park()`, `spill()` and `restore()`.
 
-use std::cmp::Reverse;
 use std::path::PathBuf;
 
 use bytesize::ByteSize;
+use itertools::Itertools;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use super::manifest::{Manifest, Order};
+use super::move_plan::{MovePlan, MoveRequest};
 use super::oom::is_out_of_memory;
 use super::run::Run;
 use crate::error::{ReclaimError, guarded};
-use crate::frameworks::torch::Torch;
-use crate::frameworks::torch::lodging::Destination;
-use crate::frameworks::torch::relocate::relocate;
+use crate::frameworks;
 use crate::heap::Buffer;
 use crate::machine;
 use crate::notebook::{Notebook, Target};
-use crate::place::Place;
-use crate::report::Report;
-use crate::transfer::away::{PARKED, SPILLED};
-use crate::transfer::disk::Folder;
-use crate::transfer::{Pace, arrays};
+use crate::offload::disk::DiskStore;
+use crate::offload::{self, Destination, MoveItem, MoveOptions, Refusal};
+use crate::place::{Amounts, Offload, Place};
+use crate::report::{Item, Report};
+use crate::survey::Survey;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Move {
@@ -61,7 +59,7 @@ pub fn park(
                 .extract::<PathBuf>()
         };
         let folder = folder.map(expand).transpose()?;
-        folder.as_deref().map(Folder::require).transpose()?;
+        folder.as_deref().map(DiskStore::require).transpose()?;
         how.carry_out(targets, folder, force)
     })
 }
@@ -96,83 +94,127 @@ impl Move {
         if run.is_halted() {
             return run.finish();
         }
-        let torch = Torch::if_imported(py)?;
-        let wants = |buffer: Buffer| self.wants(buffer, !targets.is_empty());
-        let order = Order { wants: &wants, spares_other_models: self != Self::Restore, force };
-        let mut manifest = Manifest::draw_up(&mut run, torch.as_ref(), &targets, &order)?;
-        self.choose_destinations(&mut manifest)?;
-
-        let (verb, label, arrays_to, nothing) = match self {
-            Self::Spill => ("Spilled", "Spilling", Place::Host, "nothing there is on a GPU"),
-            Self::Restore => {
-                ("Restored", "Restoring", Place::Host, "nothing there is parked or spilled")
-            }
-            Self::ParkOnDisk => {
-                ("Parked", "Parking", Place::Disk, "nothing there is on a GPU or in RAM")
-            }
-            _ => (
-                "Parked",
-                "Parking",
-                Place::Disk,
-                "nothing there is on a GPU; to=\"disk\" parks host data",
-            ),
+        let wants = |buffer, origin| self.wants(buffer, origin, !targets.is_empty());
+        let request = MoveRequest {
+            targets: &targets,
+            wants: &wants,
+            spares_shared: self != Self::Restore,
+            force,
         };
-        run.report.moved = manifest.items(verb, arrays_to);
-        if run.report.moved.is_empty() && run.report.skipped.is_empty() {
-            run.notes.add(nothing);
+        let options = MoveOptions {
+            label: self.words().0,
+            folder: folder.as_deref(),
+            is_interruptible: true,
+        };
+        // A look at the variables alone is proof enough if it explains every reference.
+        let mut is_done = false;
+        if !targets.is_empty() && !frameworks::active(py).any(|it| it.may_have_captured(py)) {
+            let survey = run.survey_variables(&targets)?;
+            is_done = self.attempt(&mut run, &survey, &request, &options)?;
         }
-
-        let pace = Pace { label, interruptible: true };
-        if let Some(torch) = &torch {
-            let outcome = relocate(torch, &mut manifest.cargo, folder.as_deref(), pace);
-            outcome.map_err(|error| explain_shortage(py, error, &mut run))?;
+        if !is_done {
+            let survey = run.survey(&targets)?;
+            self.attempt(&mut run, &survey, &request, &options)?;
         }
-        match self {
-            Self::Restore => arrays::restore(py, &manifest.arrays, pace)?,
-            _ => arrays::park(py, &manifest.arrays, folder.as_deref(), pace)?,
-        }
-        if self == Self::ParkOnDisk {
-            run.expect(Place::Host, manifest.host_bytes);
-        }
-        drop((manifest, torch));
         run.finish()
     }
 
-    fn wants(self, buffer: Buffer, is_named: bool) -> bool {
+    /// Returns false, with nothing done, if it takes a survey of the whole heap.
+    fn attempt<'py>(
+        self,
+        run: &mut Run<'py>,
+        survey: &Survey<'py>,
+        request: &MoveRequest<'_, 'py>,
+        options: &MoveOptions<'_>,
+    ) -> PyResult<bool> {
+        let mut plan = MovePlan::new(survey, request)?;
+        if plan.needs_whole_heap && !survey.is_whole {
+            return Ok(false);
+        }
+        self.choose_destinations(plan.items())?;
+        let mut items = plan.items().map(|item| *item).collect_vec();
+        let mut selections = plan.selections.iter_mut().map(Box::as_mut).collect_vec();
+        let outcome = offload::run(survey.heap.py(), &mut selections, options);
+        drop(plan.selections);
+        let failures = outcome.map_err(|error| explain_shortage(error, &items, run))?;
+        items.retain(|item| failures.iter().all(|failure| failure.0 != item.node));
+        plan.refusals.extend(failures);
+        self.report(run, survey, request.targets, &items, plan.refusals);
+        Ok(true)
+    }
+
+    fn report<'py>(
+        self,
+        run: &mut Run<'py>,
+        survey: &Survey<'py>,
+        targets: &[Target<'py>],
+        moved: &[MoveItem],
+        refusals: Vec<Refusal>,
+    ) {
+        let (_, verb, nothing) = self.words();
+        run.report.moved =
+            amounts(moved).iter().map(|(place, bytes)| Item::new(verb, place, bytes)).collect();
+        for (node, reason) in refusals {
+            run.report.skip(reason, survey.heap.buffer(node));
+        }
+        if self == Self::ParkOnDisk {
+            let buffers = moved.iter().filter_map(|item| survey.heap.buffer(item.node));
+            run.expect(Place::Host, buffers.map(|buffer| buffer.bytes_at(Place::Host)).sum());
+        }
+        if moved.is_empty() && run.report.skipped.is_empty() && survey.unseen_frameworks.is_empty()
+        {
+            run.notes.add(nothing);
+        }
+        if !targets.is_empty() {
+            let named = survey.variables_of(targets);
+            run.report.affected =
+                survey.variables_holding(moved.iter().map(|it| it.node), |id| !named.contains(&id));
+        }
+    }
+
+    /// While it runs, when it is done, and when there was nothing to do.
+    fn words(self) -> (&'static str, &'static str, &'static str) {
         match self {
+            Self::Spill => ("Spilling", "Spilled", "nothing there is on a GPU"),
+            Self::Restore => ("Restoring", "Restored", "nothing there is parked or spilled"),
+            Self::ParkOnDisk => ("Parking", "Parked", "nothing there is on a GPU or in RAM"),
             Self::ParkAnywhere | Self::ParkInRam => {
-                buffer.place.is_gpu() || buffer.away == Some(SPILLED)
+                ("Parking", "Parked", "nothing there is on a GPU; to=\"disk\" parks host data")
             }
+        }
+    }
+
+    fn wants(self, buffer: Buffer, origin: Place, is_named: bool) -> bool {
+        let is_on_a_device = buffer.place.is_gpu() || buffer.offload == Some(Offload::Spilled);
+        match self {
+            Self::ParkAnywhere | Self::ParkInRam => is_on_a_device,
             Self::ParkOnDisk => {
-                buffer.place.is_gpu()
-                    || buffer.place == Place::Host && (is_named || buffer.away.is_some())
+                is_on_a_device
+                    || buffer.bytes_at(Place::Host) > 0 && (is_named || buffer.offload.is_some())
             }
-            Self::Spill => buffer.place.is_gpu() || buffer.away == Some(PARKED),
-            Self::Restore => buffer.away.is_some(),
+            Self::Spill => origin.is_gpu() && buffer.offload != Some(Offload::Spilled),
+            Self::Restore => buffer.offload.is_some(),
         }
     }
 
     /// Checks the room in RAM first: running out of it kills the kernel.
-    fn choose_destinations(self, manifest: &mut Manifest<'_>) -> PyResult<()> {
-        if self == Self::Spill {
-            manifest.cargo.retain(|cargo| cargo.origin.is_gpu());
-            manifest.arrays.clear();
-        }
-        // Large first, so that restoring fragments nothing, and small ones fill the last of the RAM.
-        manifest.cargo.sort_by_key(|cargo| Reverse(cargo.bytes));
-        let room = machine::ram()?.room_bytes();
-        let mut needed: u64 =
-            manifest.arrays.iter().filter(|_| self == Self::Restore).map(|array| array.bytes).sum();
-        for cargo in &mut manifest.cargo {
-            let fits = needed + cargo.bytes as u64 <= room;
-            cargo.destination = match (self, cargo.origin) {
+    fn choose_destinations<'a>(
+        self,
+        items: impl Iterator<Item = &'a mut MoveItem>,
+    ) -> PyResult<()> {
+        let (room, mut needed) = (machine::ram()?.room_bytes(), 0);
+        for item in items {
+            let fits = needed + item.bytes as u64 <= room;
+            item.destination = match (self, item.origin) {
                 (Self::Spill, Place::Gpu(device)) => Destination::Mapped(device),
                 (Self::Restore | Self::Spill, origin) => Destination::Allocated(origin),
                 (Self::ParkInRam, _) => Destination::Allocated(Place::Host),
                 (Self::ParkAnywhere, _) if fits => Destination::Allocated(Place::Host),
                 _ => Destination::File,
             };
-            needed += if cargo.place() == Place::Host { cargo.bytes as u64 } else { 0 };
+            if item.destination.place() == Place::Host {
+                needed += item.bytes as u64;
+            }
         }
         if needed > room {
             return Err(ReclaimError::new_err(format!(
@@ -185,23 +227,25 @@ impl Move {
     }
 }
 
+fn amounts(items: &[MoveItem]) -> Amounts {
+    items.iter().map(|item| (item.destination.place(), item.bytes as u64)).collect()
+}
+
 /// Gives back the room that was reserved before it ran out.
-fn explain_shortage(py: Python<'_>, error: PyErr, run: &mut Run<'_>) -> PyErr {
+fn explain_shortage(error: PyErr, items: &[MoveItem], run: &mut Run<'_>) -> PyErr {
+    let py = run.notebook.names.py();
     if let Err(interrupted) = run.trim() {
         return interrupted;
     }
     if !is_out_of_memory(error.value(py)) {
         return error;
     }
-    let needed = run
-        .report
-        .moved
-        .iter()
-        .map(|item| format!("{} on {}", ByteSize(item.bytes), item.device))
-        .collect::<Vec<_>>();
     let explained = ReclaimError::new_err(format!(
         "nothing was moved, because there is no room for {}. Run free_all(), or park or release something else, then try again",
-        needed.join(" and "),
+        amounts(items)
+            .iter()
+            .map(|(place, bytes)| format!("{} on {place}", ByteSize(bytes)))
+            .join(" and "),
     ));
     explained.set_cause(py, Some(error));
     explained

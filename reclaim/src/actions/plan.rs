@@ -1,12 +1,14 @@
 //! Decides which references to drop. It changes nothing.
 
+use std::rc::Rc;
+
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use crate::frameworks::Notes;
-use crate::heap::{HolderId, Node};
+use crate::heap::{Buffer, HolderId, Node};
 use crate::notebook::{LAST_TRACEBACK, Role, Slot};
 use crate::place::{Amounts, MIB, Place};
 use crate::report::{Holder, Item};
@@ -19,6 +21,8 @@ pub struct Plan {
     dropping: FixedBitSet,
     /// The buffers that will be gone.
     doomed: FixedBitSet,
+    /// By set of holders: the first of them that goes, and whether they all do.
+    fates: Vec<(Option<HolderId>, bool)>,
 }
 
 impl Plan {
@@ -38,29 +42,31 @@ impl Plan {
             .map(|id| id as usize)
             .collect();
         dropping.grow(survey.holders.len());
-        let may_go = |&id: &HolderId| {
-            dropping.contains(id as usize) || survey.holder(id).role == Role::Hidden
+        let ownership = &survey.ownership;
+        let keeps_alive = {
+            let may_go = ownership.every_holder(|id| {
+                dropping.contains(id as usize) || survey.holder(id).role == Role::Hidden
+            });
+            let buffers =
+                survey.heap.buffers().filter(|&(node, _)| of_interest(node) && may_go(node));
+            let by_set = ownership.by_set(buffers.map(|(node, buffer)| (node, buffer.bytes)));
+            ownership.sets.totals(survey.holders.len(), by_set)
         };
-
-        let by_set = (survey.heap.buffers().filter(|&(node, _)| of_interest(node)))
-            .map(|(node, buffer)| (survey.ownership.set(node), buffer.bytes))
-            .into_grouping_map()
-            .sum();
-        let mut keeps_alive = vec![0; survey.holders.len()];
-        for (holders, bytes) in
-            by_set.into_iter().map(|(set, bytes)| (survey.ownership.members(set), bytes))
-        {
-            if holders.iter().all(may_go) {
-                holders.iter().for_each(|&id| keeps_alive[id as usize] += bytes);
-            }
-        }
         dropping.extend(
             with_role(Role::Hidden)
                 .map(|id| id as usize)
                 .filter(|&id| keeps_alive[id] >= worth_bytes),
         );
 
-        let mut this = Self { dropping, doomed: FixedBitSet::with_capacity(survey.heap.len()) };
+        let fate = |id: HolderId| match dropping.contains(id as usize) {
+            true => (Some(id), true),
+            false => (None, false),
+        };
+        let fates = ownership
+            .sets
+            .fold((None, true), fate, |a, b| (a.0.into_iter().chain(b.0).min(), a.1 && b.1));
+        let mut this =
+            Self { dropping, fates, doomed: FixedBitSet::with_capacity(survey.heap.len()) };
         for (node, _) in survey.heap.buffers() {
             if this.lets_go_of(survey, node) {
                 this.doom(node);
@@ -91,7 +97,9 @@ impl Plan {
     /// under `otherwise` if none of them did.
     pub fn items(&self, survey: &Survey<'_>, otherwise: &str) -> Vec<Item> {
         let mut amounts = (survey.heap.buffers().filter(|&(node, _)| self.dooms(node)))
-            .map(|(node, buffer)| (self.first_dropped(survey, node), (buffer.place, buffer.bytes)))
+            .flat_map(|(node, buffer)| {
+                buffer.amounts().map(move |part| (self.first_dropped(survey, node), part))
+            })
             .into_grouping_map()
             .collect::<Amounts>();
 
@@ -106,10 +114,7 @@ impl Plan {
                 freed.iter().chain(nothing).filter(|&(_, bytes)| is_a_reference || bytes >= MIB)
             {
                 let detail = id.filter(|_| name == LAST_TRACEBACK).and_then(|id| {
-                    let path = survey.path(
-                        id,
-                        &survey.tree(id, |node, buffer| buffer.place == place && self.dooms(node)),
-                    );
+                    let path = survey.path(id, &survey.tree(id, place, |node| self.dooms(node)));
                     Some(path.split_once(" -> ")?.1.to_owned())
                 });
                 items.push(Item { name: name.to_owned(), device: place, bytes, detail });
@@ -118,27 +123,25 @@ impl Plan {
         items
     }
 
-    /// By address, the name that `items` counts each buffer under.
-    pub fn credits(&self, survey: &Survey<'_>) -> FxHashMap<usize, String> {
-        let doomed =
-            survey.heap.buffers().filter(|&(node, buffer)| self.dooms(node) && buffer.address != 0);
-        doomed
-            .filter_map(|(node, buffer)| {
-                Some((
-                    buffer.address,
-                    survey.holder(self.first_dropped(survey, node)?).name.clone(),
-                ))
-            })
-            .collect()
+    /// By its address, the name that `items` counts each buffer under.
+    pub fn credits(&self, survey: &Survey<'_>, otherwise: &str) -> FxHashMap<usize, Rc<str>> {
+        let doomed = survey.heap.buffers().filter(|&(node, _)| self.dooms(node));
+        let mut names = FxHashMap::default();
+        let credit = |(node, buffer): (Node, Buffer)| {
+            let id = self.first_dropped(survey, node);
+            let name = || Rc::from(id.map_or(otherwise, |id| &survey.holder(id).name));
+            (buffer.address, Rc::clone(names.entry(id).or_insert_with(name)))
+        };
+        doomed.filter(|(_, buffer)| buffer.address != 0).map(credit).collect()
     }
 
     fn first_dropped(&self, survey: &Survey<'_>, buffer: Node) -> Option<HolderId> {
-        survey.ownership.holders(buffer).iter().copied().find(|&id| self.drops(id))
+        self.fates[survey.ownership.set(buffer) as usize].0
     }
 
     /// Whether every holder of `node` goes.
     pub fn lets_go_of(&self, survey: &Survey<'_>, node: Node) -> bool {
-        survey.ownership.holders(node).iter().all(|&id| self.drops(id))
+        self.fates[survey.ownership.set(node) as usize].1
     }
 
     /// Who will hold what afterwards, and the command to run next.

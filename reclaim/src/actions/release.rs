@@ -5,16 +5,13 @@ use itertools::Itertools;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
-use rustc_hash::FxHashSet;
 
 use super::free::sweep;
 use super::plan::Plan;
 use super::run::Run;
-use crate::error::{guarded, survivable};
-use crate::frameworks::torch::gate::{Aliases, Change, Gate};
-use crate::frameworks::torch::{OPTIMIZER, STORAGE, Torch, models, property, rebind};
-
-use crate::heap::{HolderId, Node};
+use crate::error::guarded;
+use crate::frameworks::{self, ReleaseRequest, Taken};
+use crate::heap::{HolderId, Kind, Node};
 use crate::notebook::{Notebook, Role, Target};
 use crate::place::MIB;
 use crate::report::Report;
@@ -75,88 +72,60 @@ impl<'a, 'py> Release<'a, 'py> {
         }
         let mut plan =
             Plan::new(survey, &self.variables, |node| self.reach.contains(node as usize), 1);
-        let torch = Torch::if_imported(py)?;
-        let taken = match &torch {
-            Some(torch) => self.take_storages(torch, &mut plan, &mut run.report)?,
-            None => Vec::new(),
+        let releasers = frameworks::active(py)
+            .filter(|framework| !survey.unseen_frameworks.contains(&framework.module()))
+            .filter_map(|framework| framework.releaser())
+            .collect_vec();
+        // A target that was passed itself lives until we return, and with it all that it refers to.
+        let outlives_the_call =
+            self.targets.iter().any(|target| target.passed_itself && !target.names.is_empty());
+        let request = ReleaseRequest {
+            targets: self.targets,
+            variables: &self.variables,
+            label: &self.label,
+            is_held_by_the_call: &|node| {
+                outlives_the_call && self.reach.contains(node as usize) && plan.dooms(node)
+            },
         };
-        self.spare_what_was_passed(&mut plan, &mut run.report);
-        run.record(survey, &plan, &self.label)?;
-        self.name_the_rest(&plan, run);
+        let taken: Vec<Taken<'_>> =
+            releasers.iter().map(|it| it.take(survey, &request)).try_collect()?;
 
-        if let Some(torch) = torch.filter(|_| !run.report.dry_run && !taken.is_empty()) {
-            let tombstone =
-                py.import("reclaim._tombstone")?.call_method1("tombstone_class", (&self.label,))?;
-            for aliases in &taken {
-                if let Err(error) = survivable(py, rebind::entomb(&torch, aliases, &tombstone))? {
-                    run.notes.add(format!(
-                        "torch refused to release a tensor, so it is unchanged: {error}"
-                    ));
-                }
+        let objects = taken.iter().flat_map(|taken| &taken.objects).copied();
+        run.report.affected = survey.variables_holding(objects, |id| !plan.drops(id));
+        for taken in &taken {
+            taken.buffers.iter().for_each(|&buffer| plan.doom(buffer));
+            for (node, reason) in
+                taken.refusals.iter().unique_by(|it| survey.heap.enclosing(it.0).unwrap_or(it.0))
+            {
+                plan.spare(*node);
+                run.report.skip(reason.clone(), survey.heap.enclosing_buffer(*node));
             }
-            for optimizer in survey.heap.all(OPTIMIZER) {
-                rebind::forget_state(survey.heap.object(optimizer), &tombstone)?;
-            }
+        }
+        self.spare_what_was_passed(
+            &releasers.iter().map(|it| it.kind()).collect_vec(),
+            &mut plan,
+            &mut run.report,
+        );
+        run.record(survey, &plan, &self.label)?;
+        let kept = taken.iter().flat_map(|taken| &taken.keepers).copied().collect_vec();
+        self.name_the_rest(&plan, &kept, run);
+
+        if !run.report.dry_run {
+            taken.into_iter().filter_map(|taken| taken.commit).try_for_each(|commit| commit())?;
         }
         Ok(plan)
     }
 
-    /// The storages to take from under their holders, which the plan then counts as gone.
-    fn take_storages(
-        &self,
-        torch: &Torch<'py>,
-        plan: &mut Plan,
-        report: &mut Report,
-    ) -> PyResult<Vec<Aliases<'py>>> {
-        let (survey, heap) = (self.survey, &self.survey.heap);
-        let nodes =
-            self.targets.iter().filter_map(|target| heap.node_of(&target.object)).collect_vec();
-        let property = property(survey, torch, &nodes, &self.variables)?;
-        for (storage, model) in property.shared.into_iter().unique_by(|shared| shared.0) {
-            report.skip(
-                format!("{} shares it", models::owner(survey, model, &self.variables)),
-                heap.buffer(storage),
-            );
-        }
-
-        // A target that was passed itself lives until we return, and with it all that it refers to.
-        let outlives_the_call =
-            self.targets.iter().any(|target| target.passed_itself && !target.names.is_empty());
-        let unreachable = heap.all(STORAGE).filter(|&node| {
-            outlives_the_call && self.reach.contains(node as usize) && plan.dooms(node)
-        });
-        let wanted = property.storages.iter().copied().chain(unreachable).unique().collect_vec();
-
-        let gate = Gate::new(survey, torch, self.targets, Change::Release);
-        let (mut taken, mut affected, mut refused) = (Vec::new(), Vec::new(), FxHashSet::default());
-        for storage in wanted {
-            match gate.check(storage)? {
-                Ok(aliases) => {
-                    affected.push(storage);
-                    plan.doom(storage);
-                    taken.push(aliases);
-                }
-                Err(reason) => {
-                    plan.spare(storage);
-                    report.skip(
-                        reason,
-                        heap.enclosing_buffer(storage)
-                            .filter(|buffer| refused.insert(buffer.address)),
-                    );
-                }
-            }
-        }
-        report.affected = survey.variables_holding(affected, |id| !plan.drops(id));
-        Ok(taken)
-    }
-
-    /// Only torch's memory can be taken from an object that our caller still holds.
-    fn spare_what_was_passed(&self, plan: &mut Plan, report: &mut Report) {
+    /// Only the `takeable` kinds can be taken from an object that our caller still holds.
+    fn spare_what_was_passed(&self, takeable: &[Kind], plan: &mut Plan, report: &mut Report) {
         let heap = &self.survey.heap;
         let passed = self.targets.iter().filter(|target| target.passed_itself);
         let reach = self.survey.reach(passed.filter_map(|target| heap.node_of(&target.object)));
         for (node, buffer) in heap.buffers() {
-            if reach.contains(node as usize) && plan.dooms(node) && !heap.is(node, STORAGE) {
+            if reach.contains(node as usize)
+                && plan.dooms(node)
+                && !takeable.iter().any(|kind| heap.is(node, kind))
+            {
                 plan.spare(node);
                 let reason = "this call holds it until it returns: run free_all() now, and next \
                               time pass the name in quotes";
@@ -166,41 +135,52 @@ impl<'a, 'py> Release<'a, 'py> {
     }
 
     /// Says who keeps the rest of what the targets reached, and the command that would free it.
-    fn name_the_rest(&self, plan: &Plan, run: &mut Run<'py>) {
+    fn name_the_rest(&self, plan: &Plan, kept: &[(Node, HolderId)], run: &mut Run<'py>) {
         let survey = self.survey;
-        let stays =
-            |&(node, _): &(Node, _)| self.reach.contains(node as usize) && !plan.dooms(node);
-        let by_set = survey
+        let variables = |ids: Vec<HolderId>| {
+            let holders =
+                ids.into_iter().unique().filter(|&id| !plan.drops(id)).map(|id| survey.holder(id));
+            let variables = holders.filter(|holder| holder.role == Role::Variable);
+            variables.map(|holder| holder.name.as_str()).take(LISTED_HOLDERS).collect_vec()
+        };
+        for (node, keepers) in kept.iter().copied().into_group_map().into_iter().sorted() {
+            let mut reason = format!(
+                "its values are kept by {}",
+                keepers.iter().map(|&id| &survey.holder(id).name).join(", ")
+            );
+            let names = variables(keepers);
+            if !names.is_empty() {
+                reason += &format!("; {} frees them", survey.notebook.command("release", &names));
+            }
+            run.report.skip(reason, survey.heap.enclosing_buffer(node));
+        }
+
+        let kept_buffers: FixedBitSet = kept.iter().map(|&(node, _)| node as usize).collect();
+        let stays = |node: Node| self.reach.contains(node as usize) && !plan.dooms(node);
+        let rest = survey
             .heap
             .buffers()
-            .filter(stays)
-            .map(|(node, buffer)| (survey.ownership.set(node), buffer.bytes))
-            .into_grouping_map()
-            .sum();
-        let Some((set, _)) = by_set
-            .into_iter()
-            .filter(|&(_, bytes)| bytes >= MIB)
-            .max_by_key(|&(set, bytes)| (bytes, set))
-        else {
-            return;
-        };
-        let keepers = survey
-            .ownership
-            .members(set)
-            .iter()
-            .filter(|&&id| !plan.drops(id))
-            .map(|&id| survey.holder(id));
-        let names = keepers
-            .filter(|holder| holder.role == Role::Variable)
-            .map(|holder| holder.name.as_str())
-            .take(LISTED_HOLDERS)
-            .collect_vec();
-        if !names.is_empty() {
+            .filter(|&(node, _)| stays(node) && !kept_buffers.contains(node as usize));
+        let by_set = survey.ownership.by_set(rest.map(|(node, buffer)| (node, buffer.bytes)));
+        let largest = by_set.iter().position_max().filter(|&set| by_set[set] >= MIB);
+        let mut names =
+            variables(largest.map_or(Vec::new(), |set| survey.ownership.sets.members(set as u32)));
+        if names.is_empty() {
+            let kept_bytes: u64 = kept_buffers
+                .ones()
+                .filter_map(|it| survey.heap.buffer(it as Node))
+                .map(|it| it.bytes)
+                .sum();
+            names =
+                variables(kept.iter().filter(|_| kept_bytes >= MIB).map(|&(_, id)| id).collect());
+        } else {
             run.notes.add(format!(
                 "some of what {} referred to stays with {}",
                 self.label,
                 names.join(", ")
             ));
+        }
+        if !names.is_empty() {
             run.report.next = Some(survey.notebook.command("release", &names));
         }
     }

@@ -1,6 +1,7 @@
 //! What every action shares: the checks before it, and the collecting, trimming and confirming after.
 
 use std::cmp::Reverse;
+use std::rc::Rc;
 use std::time::Instant;
 
 use bytesize::ByteSize;
@@ -9,17 +10,19 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::collect::Collection;
-use super::compact::compaction_gain;
 use super::meter::Reading;
 use super::plan::Plan;
-use crate::error::survivable;
-use crate::frameworks::torch::segments;
+use super::witnesses::Witnesses;
+use crate::error::{is_short_of_room, survivable};
 use crate::frameworks::{self, Caution, Notes};
 use crate::gpu::driver::{self, Context};
-use crate::notebook::{Notebook, Target};
+use crate::notebook::{Notebook, Role, Root, Roots, Slot, Target};
 use crate::place::{Amounts, MIB, Place};
 use crate::report::{Change, Item, Report};
-use crate::survey::Survey;
+use crate::survey::{Listing, Survey};
+
+/// Asking what compaction would gain takes a snapshot of every block.
+const WORTH_COMPACTING_BYTES: u64 = 24 * MIB;
 
 pub struct Run<'py> {
     pub notebook: Notebook<'py>,
@@ -30,7 +33,10 @@ pub struct Run<'py> {
     caution: Caution,
     forecast: Amounts,
     /// By address, the line of the report that counts each buffer, until a later walk checks it.
-    credited: FxHashMap<usize, String>,
+    credited: FxHashMap<usize, Rc<str>>,
+    witnesses: Witnesses<'py>,
+    /// Whether the report's lists are known not to be what happened.
+    is_stale: bool,
 }
 
 impl<'py> Run<'py> {
@@ -52,6 +58,8 @@ impl<'py> Run<'py> {
             caution: Caution { unsurveyed: true, ..Caution::default() },
             forecast: Amounts::default(),
             credited: FxHashMap::default(),
+            witnesses: Witnesses::default(),
+            is_stale: false,
         })
     }
 
@@ -61,7 +69,9 @@ impl<'py> Run<'py> {
     }
 
     pub fn survey(&mut self, targets: &[Target<'py>]) -> PyResult<Survey<'py>> {
-        let survey = Survey::take(&self.notebook, targets, &mut self.notes)?;
+        let survivors = std::mem::take(&mut self.witnesses).survivors();
+        let objects = targets.iter().map(|target| &target.object).chain(&survivors).collect_vec();
+        let survey = Survey::including(&self.notebook, &objects, &mut self.notes)?;
         self.caution = Caution::of(&survey);
         Ok(survey)
     }
@@ -100,23 +110,68 @@ impl<'py> Run<'py> {
             let forecasts =
                 frameworks::ask(survey.heap.py(), &mut self.notes, "make a forecast", forecast)?;
             self.forecast = forecasts.iter().flat_map(Amounts::iter).collect();
+        } else {
+            self.credited = plan.credits(survey, otherwise);
         }
         Ok(())
     }
 
     fn take_back_what_survived(&mut self, survey: &Survey<'py>) {
+        self.is_stale = false;
         let credited = std::mem::take(&mut self.credited);
+        let mut survived: FxHashMap<_, u64> = FxHashMap::default();
         for (_, buffer) in survey.heap.buffers() {
             let Some(name) = credited.get(&buffer.address) else { continue };
-            if let Some(item) = self
-                .report
-                .dropped
-                .iter_mut()
-                .find(|item| item.name == *name && item.device == buffer.place)
-            {
-                item.bytes = item.bytes.saturating_sub(buffer.bytes);
+            buffer
+                .amounts()
+                .for_each(|(place, bytes)| *survived.entry((&**name, place)).or_default() += bytes);
+        }
+        for item in &mut self.report.dropped {
+            item.bytes = item
+                .bytes
+                .saturating_sub(survived.get(&(&item.name, item.device)).copied().unwrap_or(0));
+        }
+    }
+
+    /// Looks again if what went is not what was planned, so that the report lists what happened.
+    fn correct_the_report(&mut self) -> PyResult<()> {
+        if !self.is_stale {
+            return Ok(());
+        }
+        let survey = match self.survey(&[]) {
+            Err(error) if is_short_of_room(self.notebook.names.py(), &error) => {
+                self.report.held.clear();
+                self.notes.add("RAM is too short to look at what is still held");
+                return Ok(());
+            }
+            survey => survey?,
+        };
+        self.take_back_what_survived(&survey);
+        let listing = Listing::new(&survey, &|_| true, |_| true);
+        self.report.held = listing.rows(&mut self.notes)?;
+        self.report.held.retain(|row| row.kind != Role::Hidden.name() || row.bytes >= MIB);
+        Ok(())
+    }
+
+    /// Drops the roots that `goes` accepts, then collects and trims. It needs no room for a walk,
+    /// and so cannot tell what each of them held.
+    pub fn drop_unseen(&mut self, goes: impl Fn(&Root<'py>) -> bool) -> PyResult<()> {
+        let py = self.notebook.names.py();
+        let roots = Roots::gather(&self.notebook, false)?.roots.into_iter().filter(goes);
+        let (names, slots): (Vec<_>, Vec<_>) = roots.map(|root| (root.name, root.slots)).unzip();
+        self.clear(slots.into_iter().flatten())?;
+        self.report.dropped.extend(names.into_iter().map(|name| Item::new(name, Place::Host, 0)));
+        Collection::full(py)?.run()?;
+        self.trim()
+    }
+
+    fn clear(&mut self, slots: impl Iterator<Item = Slot<'py>>) -> PyResult<()> {
+        for slot in slots {
+            if let Err(error) = survivable(self.notebook.names.py(), slot.clear())? {
+                self.notes.add(format!("a reference could not be dropped: {error}"));
             }
         }
+        Ok(())
     }
 
     /// Drops the plan's references and collects. Returns whether that may have uncovered more.
@@ -133,19 +188,15 @@ impl<'py> Run<'py> {
                 framework.may_hide_holders(&survey, &|node| plan.lets_go_of(&survey, node))
             })?;
         let look_again = plan.drops_a_reference(&survey) && may_hide.contains(&true);
-        if look_again {
-            self.credited = plan.credits(&survey);
-        }
+        self.witnesses = Witnesses::new(&survey, &plan);
         let collection = match plan.empties_a_cache(&survey) {
             true => Collection::full(py)?,
             false => Collection::narrowed(py, &plan.suspects(&survey))?,
         };
-        for slot in plan.into_slots(survey).into_iter().chain(cuts.into_iter().flatten()) {
-            if let Err(error) = survivable(py, slot.clear())? {
-                self.notes.add(format!("a reference could not be dropped: {error}"));
-            }
-        }
-        collection.run().map(|()| look_again)
+        self.clear(plan.into_slots(survey).into_iter().chain(cuts.into_iter().flatten()))?;
+        collection.run()?;
+        self.is_stale = !self.witnesses.confirm_the_plan();
+        Ok(look_again)
     }
 
     pub fn trim(&mut self) -> PyResult<()> {
@@ -158,6 +209,8 @@ impl<'py> Run<'py> {
     }
 
     pub fn finish(mut self) -> PyResult<Report> {
+        self.correct_the_report()?;
+        self.witnesses = Witnesses::default();
         let (py, places) = (self.notebook.names.py(), self.before.places());
         let is_real = !self.report.dry_run && !self.is_halted();
         let after = if is_real {
@@ -183,7 +236,7 @@ impl<'py> Run<'py> {
 
         for &place in places.iter().filter(|place| place.is_gpu()) {
             if let Some(after) = &after {
-                report.overhead.extend(untrimmed_caches(py, after, place, &hoarders)?);
+                report.overhead.extend(untrimmed_caches(py, after, place, &hoarders, &mut notes)?);
             }
             let native_bytes = after.as_ref().unwrap_or(&before).native_bytes(place);
             report.overhead.extend(
@@ -221,6 +274,7 @@ fn untrimmed_caches(
     after: &Reading,
     place: Place,
     hoarders: &[&str],
+    notes: &mut Notes,
 ) -> PyResult<Vec<Item>> {
     let (mut items, mut pinned) = (Vec::new(), 0);
     for &(framework, _, bytes) in after.cached.iter().filter(|cache| cache.1 == place) {
@@ -229,8 +283,11 @@ fn untrimmed_caches(
             false => pinned += bytes,
         }
     }
-    let gain =
-        if pinned >= segments::WORTH_COMPACTING_BYTES { compaction_gain(py, place)? } else { 0 };
+    let mut gain = 0;
+    if pinned >= WORTH_COMPACTING_BYTES {
+        let gains = frameworks::ask(py, notes, "look at its cache", |it| it.compaction_gain(py))?;
+        gain = gains.iter().map(|gains| gains.at(place)).sum();
+    }
     let detail = (gain > 0)
         .then(|| format!("free_all(compact=True) would give back up to {}", ByteSize(gain)));
     items.push(Item { detail, ..Item::new("cache between live tensors", place, pinned) });

@@ -8,7 +8,6 @@ use super::{BoxedInspector, Caution, Framework, Notes, Registration, Usage, load
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::place::Place;
-use crate::transfer::Residence;
 
 const BUFFER: Kind = "pyarrow buffer";
 const ARRAY: Kind = "pyarrow array";
@@ -39,7 +38,6 @@ impl Framework for Arrow {
             column: class("ChunkedArray")?,
             table: class("_Tabular")?,
             python_type: class("ExtensionType")?,
-            residence: Residence::now(),
         })))
     }
 
@@ -69,7 +67,6 @@ struct Parts<'py> {
     column: Bound<'py, PyType>,
     table: Bound<'py, PyType>,
     python_type: Bound<'py, PyType>,
-    residence: Residence,
 }
 
 impl<'py> Inspector<'py> for Parts<'py> {
@@ -121,10 +118,7 @@ impl<'py> Parts<'py> {
         let address: usize = buffer.getattr(intern!(py, "address"))?.extract()?;
         let bytes = buffer.getattr(intern!(py, "size"))?.extract()?;
         // It may wrap a NumPy array, and does not say.
-        found.buffer(Buffer {
-            borrowed: true,
-            ..Buffer::new(self.residence.of(address, bytes), address, bytes)
-        });
+        found.buffer(Buffer { borrowed: true, ..Buffer::new(Place::Host, address, bytes) });
         Ok(())
     }
 }

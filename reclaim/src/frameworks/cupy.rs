@@ -101,6 +101,10 @@ impl Framework for CuPy {
         survey.heap.all(GRAPH).next().is_some()
     }
 
+    fn may_have_captured(&self, py: Python<'_>) -> bool {
+        self.has_started_on(py, 0).unwrap_or(true)
+    }
+
     /// Loaded kernels outlive the arrays, and CuPy does not say where they are. With an allocator
     /// that is not a pool, nothing even says whether it has run.
     fn has_started_on(&self, py: Python<'_>, _gpu: u32) -> PyResult<bool> {

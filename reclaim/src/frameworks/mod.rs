@@ -7,6 +7,7 @@ automod::dir!(pub "src/frameworks");
 #[path = "../../../examples/acme.rs"]
 mod acme;
 mod common;
+pub mod numpy;
 pub mod torch;
 
 use itertools::Itertools;
@@ -18,7 +19,9 @@ use crate::heap::reflect::imported;
 use crate::heap::{Buffer, Heap, HolderId, Inspector, Kind, Node};
 use crate::notebook::{Notebook, Slot};
 use crate::place::{Amounts, Place};
+use crate::report::Report;
 use crate::survey::{Holder, Survey};
+pub use common::changes::{Contents, Mover, ReleaseRequest, Releaser, Selected, Taken};
 pub use common::counts::{Gauge, Overhead, Usage, usages};
 pub use common::growth::{GrowthSettings, Setting, hoarders};
 pub use common::notes::Notes;
@@ -98,6 +101,29 @@ pub trait Framework: Sync {
         false
     }
 
+    /// Whether it may ever have captured one, which only a walk of the whole heap would find.
+    fn may_have_captured(&self, _py: Python<'_>) -> bool {
+        false
+    }
+
+    fn mover(&self) -> Option<&'static dyn Mover> {
+        None
+    }
+
+    fn releaser(&self) -> Option<&'static dyn Releaser> {
+        None
+    }
+
+    /// The most that `compact` could give back on each GPU.
+    fn compaction_gain(&self, _py: Python<'_>) -> PyResult<Amounts> {
+        Ok(Amounts::default())
+    }
+
+    /// Moves small buffers out of the large cached segments that they pin.
+    fn compact(&self, _survey: &Survey<'_>, _report: &mut Report) -> PyResult<()> {
+        Ok(())
+    }
+
     fn overhead(&self, _survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
         Ok(Vec::new())
     }
@@ -110,7 +136,7 @@ pub trait Framework: Sync {
             .map(|usage| (usage.place, usage.cached_bytes));
         let dying = buffers_of(survey, self.module()).filter(|&(node, _)| doomed(node));
         let hoards = self.hoards(survey.heap.py())?;
-        let freed = cached.chain(dying.map(|(_, buffer)| (buffer.place, buffer.bytes)));
+        let freed = cached.chain(dying.flat_map(|(_, buffer)| buffer.amounts()));
         Ok(freed.filter(|(place, _)| !(hoards && place.is_gpu())).collect())
     }
 
@@ -156,7 +182,10 @@ inventory::collect!(Registration);
 /// What may still use memory that no object owns.
 #[derive(Default)]
 pub struct Caution {
+    /// Also if one cannot be ruled out.
     pub captured_graph: bool,
+    /// A framework that may have a graph could not be inspected.
+    pub is_blind: bool,
     pub busy_thread: bool,
     /// No full walk was made, so either may be true.
     pub unsurveyed: bool,
@@ -169,12 +198,25 @@ impl Caution {
     }
 
     pub fn of(survey: &Survey<'_>) -> Self {
+        let py = survey.heap.py();
+        let is_blind = active(py).any(|framework| {
+            survey.unseen_frameworks.contains(&framework.module())
+                && framework.may_have_captured(py)
+        });
         Self {
-            captured_graph: active(survey.heap.py())
-                .any(|framework| framework.has_captured_graph(survey)),
+            captured_graph: is_blind
+                || active(py).any(|framework| framework.has_captured_graph(survey)),
+            is_blind,
             busy_thread: survey.has_busy_thread(),
-            unsurveyed: false,
+            unsurveyed: !survey.is_whole,
         }
+    }
+
+    /// What to say of a captured graph, if there may be one.
+    pub fn graph(&self) -> Option<&'static str> {
+        let text =
+            if self.is_blind { "a CUDA graph may be alive" } else { "a CUDA graph is alive" };
+        self.captured_graph.then_some(text)
     }
 }
 

@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use indexmap::IndexSet;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{Buffer, Node};
-use crate::place::Place;
+use super::{Buffer, Node, Residence, Resident};
+use crate::place::{Offload, Place};
 
 const BLOCK_NODES: Node = 16;
 
@@ -31,13 +31,16 @@ pub struct Buffers {
     entries: Vec<Entry>,
     /// For each block of nodes, the position of the first entry that is not before it.
     firsts: Vec<u32>,
-    whereabouts: IndexSet<(Place, Option<&'static str>), FxBuildHasher>,
+    whereabouts: IndexSet<(Place, Option<Offload>), FxBuildHasher>,
+    /// Of the host buffers that are not wholly in RAM.
+    resident: FxHashMap<Node, Resident>,
 }
 
 impl Buffers {
     /// `node` must be above all those pushed before.
-    pub fn push(&mut self, node: Node, Buffer { place, address, bytes, borrowed, away }: Buffer) {
-        let whereabouts = self.whereabouts.insert_full((place, away)).0 as u16;
+    pub fn push(&mut self, node: Node, buffer: Buffer) {
+        let Buffer { place, address, bytes, borrowed, offload, .. } = buffer;
+        let whereabouts = self.whereabouts.insert_full((place, offload)).0 as u16;
         self.entries.push(Entry { address, bytes, node, borrowed, whereabouts });
     }
 
@@ -52,9 +55,27 @@ impl Buffers {
         self.entries.iter().map(|entry| (entry.node, self.unpack(entry)))
     }
 
-    fn unpack(&self, &Entry { address, bytes, borrowed, whereabouts, .. }: &Entry) -> Buffer {
-        let (place, away) = self.whereabouts[usize::from(whereabouts)];
-        Buffer { place, address, bytes, borrowed, away }
+    fn unpack(&self, &Entry { address, bytes, node, borrowed, whereabouts }: &Entry) -> Buffer {
+        let (place, offload) = self.whereabouts[usize::from(whereabouts)];
+        let resident = self.resident.get(&node).copied();
+        Buffer { place, address, bytes, borrowed, offload, resident }
+    }
+
+    /// Finds the pages of host buffers that are on disk, or were never touched.
+    pub fn measure(&mut self) {
+        let residence = Residence::now();
+        let measured = self.iter().filter_map(|(node, buffer)| {
+            if buffer.place != Place::Host
+                || buffer.address == 0
+                || buffer.offload == Some(Offload::Spilled)
+            {
+                return None;
+            }
+            let may_be_a_file = buffer.borrowed || buffer.offload.is_some();
+            let resident = residence.of(buffer.range(), may_be_a_file);
+            (resident != Resident::in_ram(buffer.bytes)).then_some((node, resident))
+        });
+        self.resident = measured.collect();
     }
 
     /// Removes each buffer that lies inside another, as after DLPack or `from_numpy`, and returns

@@ -1,9 +1,12 @@
 //! How a framework teaches the walk what the collector cannot see.
 
+use std::ops::Range;
+
 use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 
-use crate::place::Place;
+use super::Resident;
+use crate::place::{Offload, Place};
 
 /// What an object is to the inspector that claimed it, such as `"torch tensor"`.
 pub type Kind = &'static str;
@@ -28,19 +31,36 @@ pub struct Link {
 /// A range of memory that lives as long as the object that declares it.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer {
+    /// A GPU or the host. `amounts` says how much of a host buffer is on disk.
     pub place: Place,
     /// Zero if unknown; the buffer is then never matched with another.
     pub address: usize,
     pub bytes: u64,
     /// The memory is someone else's, so where two buffers cover it, the other one counts.
     pub borrowed: bool,
-    /// Why it is not on its device, such as `"parked"`.
-    pub away: Option<&'static str>,
+    pub offload: Option<Offload>,
+    /// The walk measures it, for a buffer on the host.
+    pub resident: Option<Resident>,
 }
 
 impl Buffer {
     pub fn new(place: Place, address: usize, bytes: u64) -> Self {
-        Self { place, address, bytes, borrowed: false, away: None }
+        Self { place, address, bytes, borrowed: false, offload: None, resident: None }
+    }
+
+    pub fn range(self) -> Range<usize> {
+        self.address..self.address + self.bytes as usize
+    }
+
+    /// What it really takes, and where.
+    pub fn amounts(self) -> impl Iterator<Item = (Place, u64)> {
+        let Resident { ram_bytes, disk_bytes } =
+            self.resident.unwrap_or(Resident::in_ram(self.bytes));
+        [(self.place, ram_bytes), (Place::Disk, disk_bytes)].into_iter().filter(|part| part.1 > 0)
+    }
+
+    pub fn bytes_at(self, place: Place) -> u64 {
+        self.amounts().find(|part| part.0 == place).map_or(0, |part| part.1)
     }
 
     /// The lowest address and the length of the memory that a non-empty array's strides span.

@@ -2,28 +2,35 @@
 
 mod buffers;
 mod graph;
+mod holder_sets;
 mod index;
 mod inspect;
 mod ownership;
 mod path;
 pub mod raw;
 pub mod reflect;
+mod residence;
 mod tree;
 mod walk;
 
 use std::cell::OnceCell;
 
+use bytesize::ByteSize;
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 use memchr::memchr_iter;
 use pyo3::prelude::*;
+use rustc_hash::FxHashSet;
 
+use crate::error::NoRoomToLook;
 use buffers::Buffers;
 use graph::Adjacency;
 pub use graph::Node;
+pub use holder_sets::HolderId;
 pub use inspect::{Buffer, Findings, Inspector, Kind, Link, Marker, Pattern};
-pub use ownership::{HolderId, Ownership, SetId};
+pub use ownership::Ownership;
 pub use path::{branches, describe};
+pub use residence::{Backing, Residence, Resident};
 pub use tree::Tree;
 pub use walk::Walk;
 
@@ -38,11 +45,17 @@ pub struct Heap<'py> {
     forward: Adjacency,
     links: Vec<&'static Link>,
     buffers: Buffers,
+    /// Each buffer that lies inside another, with that other. Sorted.
+    enclosed: Vec<(Node, Node)>,
     reaches_buffer: FixedBitSet,
     // These two are sorted, and have a node once for each reference.
     stack_references: Vec<Node>,
     natively_held: OnceCell<Vec<Node>>,
     backward: OnceCell<Adjacency>,
+    /// How many objects an inspector failed on.
+    pub unreadable: usize,
+    budget_bytes: usize,
+    used_bytes: usize,
 }
 
 impl<'py> Heap<'py> {
@@ -52,6 +65,20 @@ impl<'py> Heap<'py> {
 
     pub fn len(&self) -> usize {
         self.objects.len()
+    }
+
+    /// Fails if an analysis that takes `bytes` would put the walk over its budget.
+    fn require_room(&self, bytes: usize) -> PyResult<()> {
+        if self.used_bytes + bytes > self.budget_bytes { Err(self.over_budget()) } else { Ok(()) }
+    }
+
+    fn over_budget(&self) -> PyErr {
+        NoRoomToLook::new_err(format!(
+            "stopped after {} objects, and changed nothing: looking at them all needs more than {}, \
+             which is half of the free RAM. Run free_all(), or delete a large list or dict, then try again",
+            self.len(),
+            ByteSize(self.budget_bytes as u64),
+        ))
     }
 
     pub fn object(&self, node: Node) -> &Bound<'py, PyAny> {
@@ -116,9 +143,15 @@ impl<'py> Heap<'py> {
         self.kind(node).and_then(|_| self.buffers.get(node))
     }
 
+    /// The buffer that this node's memory lies inside.
+    pub fn enclosing(&self, node: Node) -> Option<Node> {
+        let at = self.enclosed.binary_search_by_key(&node, |pair| pair.0).ok()?;
+        Some(self.enclosed[at].1)
+    }
+
     /// The node's own buffer, or the one that it lies inside.
     pub fn enclosing_buffer(&self, node: Node) -> Option<Buffer> {
-        self.buffer(node).or_else(|| self.buffer(*self.children(node).last()?))
+        self.buffer(node).or_else(|| self.buffer(self.enclosing(node)?))
     }
 
     pub fn kind(&self, node: Node) -> Option<Kind> {
@@ -163,6 +196,19 @@ impl<'py> Heap<'py> {
         let on_stacks = occurrences(&self.stack_references, node);
         raw::reference_count(self.object(node))
             - (1 + on_stacks + self.parents(node).len()) as isize
+    }
+
+    /// Whether every reference to `nodes` that the collector showed is still there. With
+    /// `unseen_references`, that proves that no thread has since taken one onto its stack.
+    pub fn references_remain(&self, nodes: &[Node]) -> bool {
+        let address = |node: Node| self.object(node).as_ptr().addr();
+        let addresses: FxHashSet<usize> = nodes.iter().map(|&node| address(node)).collect();
+        let is_watched = |node: Node| addresses.contains(&address(node));
+        nodes.iter().flat_map(|&node| self.parents(node)).unique().all(|&parent| {
+            let edges = self.children(parent).iter().filter(|&&child| is_watched(child)).count();
+            let links = self.links(parent).filter(|&(child, _)| is_watched(child)).count();
+            raw::count_referents(self.object(parent), &addresses) >= edges - links
+        })
     }
 }
 

@@ -1,22 +1,18 @@
 //! Labels each node with the set of holders that reach it.
 //!
 //! Strongly connected components are labelled in topological order (Kosaraju), so each edge is
-//! read twice whatever the shape of the heap. Equal sets share one number, and a component with a
-//! single incoming set inherits it without looking inside.
+//! read twice whatever the shape of the heap. A component with a single incoming set inherits it
+//! without looking inside.
 
 use fixedbitset::FixedBitSet;
-use indexmap::IndexSet;
-use itertools::Itertools;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use pyo3::PyResult;
+use rustc_hash::FxHashMap;
 
+use super::holder_sets::{HolderId, HolderSets, NO_ONE, SetId};
 use super::{Heap, Node};
 
-pub type HolderId = u32;
-pub type SetId = u32;
-const NO_ONE: SetId = 0;
-
 pub struct Ownership {
-    sets: IndexSet<Box<[HolderId]>, FxBuildHasher>,
+    pub sets: HolderSets,
     set_of: Vec<SetId>,
     /// Nodes that belong to the holders that start at them, whoever else points there.
     private: FixedBitSet,
@@ -27,16 +23,12 @@ impl Ownership {
         heap: &Heap<'_>,
         entries: impl Iterator<Item = (Node, HolderId)>,
         private: FixedBitSet,
-    ) -> Self {
+    ) -> PyResult<Self> {
         let mut starts: FxHashMap<Node, Vec<HolderId>> = FxHashMap::default();
         for (node, holder) in entries.filter(|&(node, _)| heap.matters(node)) {
             starts.entry(node).or_default().push(holder);
         }
-        let mut this = Self {
-            sets: IndexSet::from_iter([Box::default()]),
-            set_of: vec![NO_ONE; heap.len()],
-            private,
-        };
+        let mut this = Self { sets: HolderSets::new(), set_of: vec![NO_ONE; heap.len()], private };
         let (order, mut unlabelled) = this.postorder(heap, starts.keys().copied());
 
         let (mut members, mut inherited, mut own) = (Vec::new(), Vec::new(), Vec::new());
@@ -62,12 +54,13 @@ impl Ownership {
                     }
                 }
             }
-            let set = this.union(&inherited, &own);
+            let set = this.sets.union(&inherited, &own);
+            heap.require_room(this.sets.bytes())?;
             members.drain(..).for_each(|node| this.set_of[node as usize] = set);
             inherited.clear();
             own.clear();
         }
-        this
+        Ok(this)
     }
 
     /// Gives `holder` all that `from` reaches and no one holds yet.
@@ -77,7 +70,7 @@ impl Ownership {
         from: impl Iterator<Item = Node>,
         holder: HolderId,
     ) {
-        let set = self.union(&[], &[holder]);
+        let set = self.sets.union(&[], &[holder]);
         let mut pending: Vec<Node> = from.collect();
         while let Some(node) = pending.pop() {
             if self.set_of[node as usize] == NO_ONE {
@@ -89,16 +82,41 @@ impl Ownership {
     }
 
     /// In ascending order. Empty for a node that leads to no buffer.
-    pub fn holders(&self, node: Node) -> &[HolderId] {
-        self.members(self.set(node))
+    pub fn holders(&self, node: Node) -> Vec<HolderId> {
+        self.sets.members(self.set(node))
+    }
+
+    pub fn is_held(&self, node: Node) -> bool {
+        self.set(node) != NO_ONE
+    }
+
+    /// Tells for any node, in constant time, whether one of its holders passes `test`.
+    pub fn any_holder<T: Fn(HolderId) -> bool>(
+        &self,
+        test: T,
+    ) -> impl Fn(Node) -> bool + use<'_, T> {
+        let by_set = self.sets.fold(false, test, |a, b| a || b);
+        move |node| by_set[self.set(node) as usize]
+    }
+
+    /// Likewise, whether all of them do.
+    pub fn every_holder<T: Fn(HolderId) -> bool>(
+        &self,
+        test: T,
+    ) -> impl Fn(Node) -> bool + use<'_, T> {
+        let by_set = self.sets.fold(true, test, |a, b| a && b);
+        move |node| by_set[self.set(node) as usize]
+    }
+
+    /// The bytes given for each node, summed by the node's set.
+    pub fn by_set(&self, bytes: impl Iterator<Item = (Node, u64)>) -> Vec<u64> {
+        let mut sums = vec![0; self.sets.len()];
+        bytes.for_each(|(node, bytes)| sums[self.set(node) as usize] += bytes);
+        sums
     }
 
     pub fn set(&self, node: Node) -> SetId {
         self.set_of[node as usize]
-    }
-
-    pub fn members(&self, set: SetId) -> &[HolderId] {
-        &self.sets[set as usize]
     }
 
     /// Whether a holder's reach goes on along an edge into `node`.
@@ -131,15 +149,5 @@ impl Ownership {
             }
         }
         (order, seen)
-    }
-
-    fn union(&mut self, sets: &[SetId], more: &[HolderId]) -> SetId {
-        if let (&[only], []) = (sets, more) {
-            return only;
-        }
-        let inherited =
-            sets.iter().sorted_unstable().dedup().flat_map(|&set| &self.sets[set as usize]);
-        let holders = inherited.chain(more).copied().sorted_unstable().dedup().collect();
-        self.sets.insert_full(holders).0 as SetId
     }
 }

@@ -9,7 +9,7 @@ use pyo3::exceptions::PyMemoryError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::index::AddressIndex;
 use super::{Node, Pattern};
@@ -298,6 +298,15 @@ fn prefetch(object: Option<Pointer>) {
     }
 }
 
+/// How many of the object's references, as the collector sees them, are to `addresses`.
+pub fn count_referents(object: &Bound<'_, PyAny>, addresses: &FxHashSet<usize>) -> usize {
+    let mut objects = Objects::new(object.py(), Vec::new());
+    objects.intern(object);
+    objects.gather(0..objects.len(), &[], usize::MAX).map_or(0, |()| {
+        objects.referents.iter().filter(|referent| addresses.contains(&referent.addr())).count()
+    })
+}
+
 pub fn reference_count(object: &Bound<'_, PyAny>) -> isize {
     // SAFETY: a `Bound` keeps its object alive.
     unsafe { ffi::Py_REFCNT(object.as_ptr()) }
@@ -324,23 +333,16 @@ pub fn instance_dict<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyDic
     dict.ok()?.cast_into().ok()
 }
 
-/// The addresses that an object shows through the buffer protocol.
-pub fn exported_range(object: &Bound<'_, PyAny>) -> Option<Range<usize>> {
-    // The stable ABI for 3.10 has only this older form of the protocol, which PyO3 leaves out.
-    unsafe extern "C" {
-        fn PyObject_AsReadBuffer(
-            object: Pointer,
-            start: *mut *const c_void,
-            bytes: *mut ffi::Py_ssize_t,
-        ) -> c_int;
+/// Whether Ctrl-C was pressed. Unlike `check_signals`, it runs no handler, and so no bytecode.
+pub fn is_interrupted(_attached: Python<'_>) -> bool {
+    // SAFETY: the thread is attached. The flag that the first call clears, the second sets again.
+    unsafe {
+        let is_interrupted = ffi::PyOS_InterruptOccurred() != 0;
+        if is_interrupted {
+            ffi::PyErr_SetInterrupt();
+        }
+        is_interrupted
     }
-    let (mut start, mut bytes) = (ptr::null(), 0);
-    // SAFETY: the object is alive, the other pointers are to locals, and the memory is not read.
-    if unsafe { PyObject_AsReadBuffer(object.as_ptr(), &mut start, &mut bytes) } != 0 {
-        drop(PyErr::take(object.py()));
-        return None;
-    }
-    Some(start.addr()..start.addr() + bytes as usize)
 }
 
 /// Moves an object out of the frozen generation, into the youngest.

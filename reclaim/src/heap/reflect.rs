@@ -88,10 +88,11 @@ pub struct Thread<'py> {
     pub innermost: Bound<'py, PyAny>,
 }
 
-/// Every thread that is running Python code.
+/// Every thread that is running Python code. It runs no bytecode.
 pub fn threads(py: Python<'_>) -> PyResult<Vec<Thread<'_>>> {
-    let own_id: u64 = py.import("_thread")?.call_method0("get_ident")?.extract()?;
-    let frames = py.import("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?;
+    let modules = all_modules(py)?.into_any();
+    let own_id: u64 = modules.get_item("_thread")?.call_method0("get_ident")?.extract()?;
+    let frames = modules.get_item("sys")?.call_method0("_current_frames")?.cast_into::<PyDict>()?;
     let thread = |(id, innermost): (Bound<'_, PyAny>, _)| {
         id.extract().map(|id| Thread { id, is_ours: id == own_id, innermost })
     };

@@ -20,12 +20,12 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// Only the buffers that `counts` accepts have weight.
+    /// `weight` gives the bytes to count for each buffer.
     pub fn grow(
         heap: &Heap<'_>,
         ownership: &Ownership,
         roots: impl IntoIterator<Item = Node>,
-        counts: impl Fn(Node, Buffer) -> bool,
+        weight: impl Fn(Node, Buffer) -> u64,
     ) -> Self {
         let mut seen = FixedBitSet::with_capacity(heap.len());
         let mut nodes: Vec<Node> = roots
@@ -42,11 +42,7 @@ impl Tree {
             parents.resize(nodes.len(), next as u32);
         }
 
-        let own_bytes = |&node: &Node| {
-            heap.buffer(node)
-                .filter(|&buffer| counts(node, buffer))
-                .map_or(0, |buffer| buffer.bytes)
-        };
+        let own_bytes = |&node: &Node| heap.buffer(node).map_or(0, |buffer| weight(node, buffer));
         let mut bytes: Vec<u64> = nodes.iter().map(own_bytes).collect();
         for (at, &parent) in parents.iter().enumerate().rev().filter(|entry| *entry.1 > 0) {
             bytes[parent as usize - 1] += bytes[at];

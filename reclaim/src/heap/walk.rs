@@ -3,7 +3,6 @@
 use std::mem;
 use std::ops::Range;
 
-use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
@@ -12,7 +11,7 @@ use pyo3::types::PyList;
 use super::graph::{Adjacency, Label};
 use super::raw::{Objects, Tag};
 use super::{Findings, Heap, Inspector, Link, Node};
-use crate::error::{ReclaimError, survivable};
+use crate::error::survivable;
 use crate::progress::Progress;
 
 /// Nodes traversed together, so that their referents can be fetched ahead of need.
@@ -39,7 +38,6 @@ pub struct Walk<'py> {
     inspected: usize,
     /// Edges out of nodes that may have been traversed already.
     late_edges: Vec<(Node, Node)>,
-    budget_bytes: usize,
     /// Nodes from this one on were found only in the collector's list.
     first_unrooted: Node,
     progress: Progress,
@@ -82,13 +80,16 @@ impl<'py> Walk<'py> {
                 stack_references,
                 natively_held,
                 backward,
+                enclosed: Vec::new(),
+                unreadable: 0,
+                // Node and edge numbers are 32 bits wide.
+                budget_bytes: (budget_bytes as usize).min(u32::MAX as usize * BYTES_PER_EDGE / 2),
+                used_bytes: 0,
             },
             inspectors,
             inspector_of,
             inspected: 0,
             late_edges: Vec::new(),
-            // Node and edge numbers are 32 bits wide.
-            budget_bytes: (budget_bytes as usize).min(u32::MAX as usize * BYTES_PER_EDGE / 2),
             first_unrooted: Node::MAX,
             progress: Progress::objects("Looking for tensors"),
         }
@@ -130,7 +131,10 @@ impl<'py> Walk<'py> {
         let mut heap = self.heap;
         heap.objects.shrink();
         heap.stack_references.sort_unstable();
-        self.late_edges.extend(heap.buffers.merge_overlaps(|node| node < self.first_unrooted));
+        heap.enclosed = heap.buffers.merge_overlaps(|node| node < self.first_unrooted);
+        heap.enclosed.sort_unstable();
+        self.late_edges.extend(&heap.enclosed);
+        heap.buffers.measure();
         heap.forward.append(self.late_edges);
         heap.reaches_buffer =
             heap.backward().reachable(heap.buffers().map(|(node, _)| node), |_| true);
@@ -161,7 +165,8 @@ impl<'py> Walk<'py> {
                 (&self.inspectors[self.inspector_of[claim]], self.heap.kinds[claim]);
             py.check_signals()?;
             // What an object refuses to tell shows up later as unexplained memory.
-            let _ = survivable(py, inspector.inspect(kind, self.heap.object(node), &mut found))?;
+            let outcome = inspector.inspect(kind, self.heap.object(node), &mut found);
+            self.heap.unreadable += usize::from(survivable(py, outcome)?.is_err());
             self.inspected += 1;
             all.dead_ends.extend(mem::take(&mut found.is_dead_end).then_some(node as usize));
             if let Some(buffer) = found.buffer.take() {
@@ -192,13 +197,13 @@ impl<'py> Walk<'py> {
     }
 
     fn traverse(&mut self, batch: Range<usize>, inspection: Inspection) -> PyResult<()> {
-        let Heap { objects, forward, boundaries, .. } = &mut self.heap;
-        let used = objects.len() * BYTES_PER_NODE
+        let Heap { objects, forward, boundaries, budget_bytes, used_bytes, .. } = &mut self.heap;
+        *used_bytes = objects.len() * BYTES_PER_NODE
             + forward.edges() * BYTES_PER_EDGE
             + self.inspected * BYTES_PER_INSPECTED
             + objects.index_bytes();
         // Each referent of the batch may turn out to be a new node.
-        let room = self.budget_bytes.saturating_sub(used) / (BYTES_PER_NODE / 2);
+        let room = budget_bytes.saturating_sub(*used_bytes) / (BYTES_PER_NODE / 2);
         let mut links = inspection.links.into_iter().peekable();
         let outcome =
             objects.traverse(batch, &inspection.dead_ends, room, |referent| match referent {
@@ -213,17 +218,8 @@ impl<'py> Walk<'py> {
                 }
             });
         outcome.map_err(|error| match error.is_instance_of::<PyMemoryError>(self.heap.py()) {
-            true => self.over_budget(),
+            true => self.heap.over_budget(),
             false => error,
         })
-    }
-
-    fn over_budget(&self) -> PyErr {
-        ReclaimError::new_err(format!(
-            "stopped after {} objects, and changed nothing: looking at them all needs more than {}, \
-             which is half of the free RAM. Delete a large list or dict, then try again",
-            self.heap.len(),
-            ByteSize(self.budget_bytes as u64),
-        ))
     }
 }

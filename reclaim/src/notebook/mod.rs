@@ -14,11 +14,12 @@ use pyo3::types::PyDict;
 
 use crate::heap::reflect::{imported, in_package, own_attribute, text};
 pub use caller::Caller;
-pub use library::is_installed;
+pub use library::{is_installed, is_standard};
 pub use roots::{Entry, Role, Root, Roots};
 pub use shell_state::{CELL_RESULT, LAST_TRACEBACK};
 pub use slot::Slot;
 pub use targets::{Target, split_names};
+pub use threads::OtherThreads;
 
 const SHELL_PACKAGES: [&str; 3] = ["IPython", "ipykernel", "google.colab"];
 

@@ -6,20 +6,67 @@ use pyo3::types::PyDict;
 use super::library::is_standard;
 use super::{Notebook, Role, Root, Roots, is_shell_module};
 use crate::heap::reflect::{
-    Thread, function_name, in_package, locals, own_attribute, stack, text, threads,
+    Thread, class_name, defining_module, function_name, imported, in_package, locals,
+    own_attribute, stack, text, threads, type_text,
 };
 
 /// Where a kernel's own threads wait.
 const MESSAGING_PACKAGES: [&str; 4] = ["zmq", "tornado", "debugpy", "prompt_toolkit"];
 
+/// Beside those and the shell's own, the threads that only report on the user's code.
+const REPORTING_PACKAGES: [&str; 4] =
+    ["pydevd", "_pydevd_bundle", "_pydev_bundle", "tqdm._monitor"];
+
+/// What runs beside the calling thread.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum OtherThreads {
+    None,
+    /// The kernel's messaging, a debugger or a progress bar's monitor: they change no data.
+    Tooling,
+    /// Any other, even one that is waiting, could run the user's code.
+    Users,
+}
+
+impl OtherThreads {
+    /// It runs no bytecode.
+    pub fn now(py: Python<'_>) -> PyResult<Self> {
+        let others = threads(py)?.into_iter().filter(|thread| !thread.is_ours);
+        Ok(others.map(|thread| Self::of(py, thread.id)).max().unwrap_or(Self::None))
+    }
+
+    /// By who wrote its `run` or its target. Its frames do not say: debuggers wrap every thread.
+    fn of(py: Python<'_>, id: u64) -> Self {
+        let author = |thread: Bound<'_, PyAny>| {
+            let module = type_text(thread.get_type().as_any(), "__module__");
+            if module != "threading" {
+                // An ipykernel subshell runs cells.
+                return (class_name(&thread) != "SubshellThread").then_some(module);
+            }
+            let target = own_attribute(&thread, "_target")?;
+            let is_method = class_name(&target) == "method";
+            defining_module(&if is_method { target.getattr("__func__").ok()? } else { target })
+        };
+        let is_tooling = |module: String| {
+            let mut packages = MESSAGING_PACKAGES.iter().chain(&REPORTING_PACKAGES);
+            is_shell_module(&module) || packages.any(|package| in_package(&module, package))
+        };
+        if thread_object(py, id).and_then(author).is_some_and(is_tooling) {
+            Self::Tooling
+        } else {
+            Self::Users
+        }
+    }
+}
+
+fn thread_object(py: Python<'_>, id: u64) -> Option<Bound<'_, PyAny>> {
+    own_attribute(imported(py, "threading")?.as_any(), "_active")?.get_item(id).ok()
+}
+
 pub fn gather<'py>(notebook: &Notebook<'py>, roots: &mut Roots<'py>) -> PyResult<()> {
     let py = notebook.names.py();
-    let (sys, threading) = (py.import("sys")?, py.import("threading")?);
-
-    let known = threading.getattr("_active")?;
+    let sys = py.import("sys")?;
     for Thread { id, is_ours, innermost } in threads(py)? {
-        let name =
-            known.get_item(id).ok().and_then(|thread| text(&own_attribute(&thread, "_name")?));
+        let name = thread_object(py, id).and_then(|thread| text(&own_attribute(&thread, "_name")?));
         let role = match is_ours {
             true => Role::Caller,
             false => Role::Thread { busy: !is_waiting(py, &module_of(&innermost)?) },

@@ -70,10 +70,14 @@ impl Item {
 impl Report {
     /// Counts a buffer under the reason that it was left alone.
     pub fn skip(&mut self, reason: String, buffer: Option<Buffer>) {
-        let Some(Buffer { place, bytes, .. }) = buffer else { return };
-        match self.skipped.iter_mut().find(|item| item.name == reason && item.device == place) {
-            Some(item) => item.bytes += bytes,
-            None => self.skipped.push(Item::new(reason, place, bytes)),
+        for (place, bytes) in buffer
+            .into_iter()
+            .flat_map(|it| it.amounts().chain((it.amounts().count() == 0).then_some((it.place, 0))))
+        {
+            match self.skipped.iter_mut().find(|item| item.name == reason && item.device == place) {
+                Some(item) => item.bytes += bytes,
+                None => self.skipped.push(Item::new(&reason, place, bytes)),
+            }
         }
     }
 

@@ -16,7 +16,7 @@ pub fn attribute<'py>(
     mut caches: Vec<Holder<'py>>,
     corrections: &FxHashMap<Node, isize>,
     is_after_cell: bool,
-) -> Ownership {
+) -> pyo3::PyResult<Ownership> {
     holders.retain(|holder| {
         holder.role != Role::Library || holder.nodes().any(|node| heap.matters(node))
     });
@@ -37,12 +37,11 @@ pub fn attribute<'py>(
 
     let entries =
         holders.iter().zip(0..).flat_map(|(holder, id)| holder.nodes().map(move |node| (node, id)));
-    let mut ownership = Ownership::new(heap, entries, private);
+    let mut ownership = Ownership::new(heap, entries, private)?;
 
     // What no root reaches is held by native code if its count says so, and is garbage otherwise.
-    let unowned = |ownership: &Ownership, node: Node| {
-        ownership.holders(node).is_empty() && !heap.is_boundary(node)
-    };
+    let unowned =
+        |ownership: &Ownership, node: Node| !ownership.is_held(node) && !heap.is_boundary(node);
     let mut native = Holder::new(Role::Native, "native code");
     for node in heap.nodes_that_matter().filter(|&node| {
         unowned(&ownership, node)
@@ -57,7 +56,7 @@ pub fn attribute<'py>(
         heap.nodes_that_matter().filter(|&node| unowned(&ownership, node)).collect();
     ownership.claim_rest(heap, garbage.into_iter(), holders.len() as HolderId);
     holders.push(Holder::new(Role::Garbage, "garbage in reference cycles"));
-    ownership
+    Ok(ownership)
 }
 
 /// The shell's records of finished cells. If a cell awaited, the event loop holds its record too,

@@ -2,6 +2,8 @@
 
 mod attribution;
 mod classes;
+mod names;
+mod passed;
 mod rows;
 mod threads;
 
@@ -10,9 +12,11 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 
 use crate::frameworks::{self, Notes};
-use crate::heap::{Buffer, Heap, HolderId, Node, Ownership, Tree, Walk};
+use crate::heap::{Heap, HolderId, Node, Ownership, Tree, Walk};
 use crate::machine;
 use crate::notebook::{Entry, Notebook, Role, Root, Roots, Slot, Target};
+use crate::place::Place;
+pub use passed::Passed;
 pub use rows::Listing;
 pub use threads::ThreadReach;
 
@@ -34,6 +38,10 @@ pub struct Survey<'py> {
     pub ownership: Ownership,
     /// Where the imported modules start, those that hold no buffer included.
     pub libraries: Vec<Node>,
+    /// The modules of the frameworks whose objects could not be inspected.
+    pub unseen_frameworks: Vec<&'static str>,
+    /// Whether the libraries and the garbage were walked too.
+    pub is_whole: bool,
 }
 
 impl<'py> Survey<'py> {
@@ -42,7 +50,20 @@ impl<'py> Survey<'py> {
         targets: &[Target<'py>],
         notes: &mut Notes,
     ) -> PyResult<Self> {
-        Self::walk(notebook, targets, notes, Extent::Everything)
+        Self::including(notebook, &Self::objects(targets), notes)
+    }
+
+    /// The caller holds one reference to each of `objects`, which are walked wherever they are.
+    pub fn including(
+        notebook: &Notebook<'py>,
+        objects: &[&Bound<'py, PyAny>],
+        notes: &mut Notes,
+    ) -> PyResult<Self> {
+        Self::walk(notebook, objects, notes, Extent::Everything)
+    }
+
+    fn objects<'a>(targets: &'a [Target<'py>]) -> Vec<&'a Bound<'py, PyAny>> {
+        targets.iter().map(|target| &target.object).collect()
     }
 
     /// For a hook that runs as a cell ends, when the kernel's own frames still hold its result.
@@ -56,18 +77,20 @@ impl<'py> Survey<'py> {
         targets: &[Target<'py>],
         notes: &mut Notes,
     ) -> PyResult<Self> {
-        Self::walk(notebook, targets, notes, Extent::Variables)
+        Self::walk(notebook, &Self::objects(targets), notes, Extent::Variables)
     }
 
     fn walk(
         notebook: &Notebook<'py>,
-        targets: &[Target<'py>],
+        objects: &[&Bound<'py, PyAny>],
         notes: &mut Notes,
         extent: Extent,
     ) -> PyResult<Self> {
         let py = notebook.names.py();
-        let inspectors =
-            frameworks::ask(py, notes, "inspect its objects", |framework| framework.inspector(py))?;
+        let mut unseen_frameworks = Vec::new();
+        let inspectors = frameworks::ask(py, notes, "inspect its objects", |framework| {
+            framework.inspector(py).inspect_err(|_| unseen_frameworks.push(framework.module()))
+        })?;
         let mut inspectors = inspectors.into_iter().flatten().collect_vec();
         if extent == Extent::Variables {
             inspectors.push(Box::new(classes::LibraryClasses(py)));
@@ -83,8 +106,8 @@ impl<'py> Survey<'py> {
         let budget_bytes = machine::ram()?.available_bytes / 2;
         let mut walk = Walk::new(py, inspectors, &walls, &boundaries, budget_bytes);
         let mut holders: Vec<_> = roots.into_iter().map(|root| enrol(root, &mut walk)).collect();
-        for target in targets {
-            walk.add_from_stack(&target.object);
+        for object in objects {
+            walk.add_from_stack(object);
         }
         if with_libraries {
             walk.add_the_rest()?;
@@ -101,7 +124,9 @@ impl<'py> Survey<'py> {
             frameworks::ask(py, notes, "list its caches", |framework| framework.caches(&heap))?;
         let caches = caches.into_iter().flatten().collect();
         let corrections = frameworks::ask(py, notes, "explain its references", |framework| {
-            framework.reference_corrections(&heap)
+            framework
+                .reference_corrections(&heap)
+                .inspect_err(|_| unseen_frameworks.push(framework.module()))
         })?;
         let corrections = corrections.into_iter().flatten().collect();
         let ownership = attribution::attribute(
@@ -110,9 +135,17 @@ impl<'py> Survey<'py> {
             caches,
             &corrections,
             extent == Extent::AfterCell,
-        );
+        )?;
         heap.forget_parents();
-        let mut survey = Self { notebook: notebook.clone(), heap, holders, ownership, libraries };
+        let mut survey = Self {
+            notebook: notebook.clone(),
+            heap,
+            holders,
+            ownership,
+            libraries,
+            unseen_frameworks,
+            is_whole: with_libraries,
+        };
         frameworks::ask(py, notes, "name its caches", |framework| {
             framework.adopt_caches(&mut survey)
         })?;
@@ -128,7 +161,17 @@ impl<'py> Survey<'py> {
     }
 
     pub fn holders_of(&self, node: Node) -> impl Iterator<Item = &Holder<'py>> {
-        self.ownership.holders(node).iter().map(|&id| self.holder(id))
+        self.ownership.holders(node).into_iter().map(|id| self.holder(id))
+    }
+
+    /// Tells for any node, in constant time, whether one of its holders passes `test`.
+    pub fn held_by(&self, test: impl Fn(&Holder<'py>) -> bool) -> impl Fn(Node) -> bool {
+        self.ownership.any_holder(move |id| test(self.holder(id)))
+    }
+
+    /// Likewise, whether all of them do.
+    pub fn held_only_by(&self, test: impl Fn(&Holder<'py>) -> bool) -> impl Fn(Node) -> bool {
+        self.ownership.every_holder(move |id| test(self.holder(id)))
     }
 
     pub fn variables<'a>(
@@ -150,8 +193,11 @@ impl<'py> Survey<'py> {
         self.reach(targets.iter().filter_map(|target| self.heap.node_of(&target.object)))
     }
 
-    pub fn tree(&self, id: HolderId, counts: impl Fn(Node, Buffer) -> bool) -> Tree {
-        Tree::grow(&self.heap, &self.ownership, self.holder(id).nodes(), counts)
+    /// The paths from a holder, weighted by what the buffers that `counts` accepts take in `place`.
+    pub fn tree(&self, id: HolderId, place: Place, counts: impl Fn(Node) -> bool) -> Tree {
+        Tree::grow(&self.heap, &self.ownership, self.holder(id).nodes(), |node, buffer| {
+            if counts(node) { buffer.bytes_at(place) } else { 0 }
+        })
     }
 
     pub fn holds_memory(&self, target: &Target<'py>) -> bool {
@@ -178,8 +224,8 @@ impl<'py> Survey<'py> {
         buffers: impl IntoIterator<Item = Node>,
         counts: impl Fn(HolderId) -> bool,
     ) -> Vec<String> {
-        let sets = buffers.into_iter().map(|node| self.ownership.set(node)).unique();
-        let ids = sets.flat_map(|set| self.ownership.members(set)).copied().sorted().dedup();
+        let sets = buffers.into_iter().map(|node| self.ownership.set(node));
+        let ids = self.ownership.sets.members_of_any(sets).into_iter();
         let holders = ids.filter(|&id| counts(id)).map(|id| self.holder(id));
         holders
             .filter(|holder| holder.role == Role::Variable)

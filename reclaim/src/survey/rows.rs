@@ -1,14 +1,15 @@
 //! Turns a survey into rows of names and numbers.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
-use itertools::{Either, Itertools};
+use itertools::Itertools;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::Survey;
 use crate::frameworks::{self, Notes};
-use crate::heap::{HolderId, Node, SetId, Tree, branches, describe};
+use crate::heap::{HolderId, Node, Tree, branches, describe};
 use crate::notebook::Role;
 use crate::place::{MIB, Place};
 use crate::report::{Branch, Holder, Share};
@@ -21,8 +22,18 @@ const LISTED_SHARERS: usize = 8;
 pub struct Listing<'a, 'py> {
     survey: &'a Survey<'py>,
     counts: &'a dyn Fn(Node) -> bool,
-    /// Each set of remaining holders, with the bytes that exactly they reach in one place.
-    shares: Vec<(Vec<HolderId>, Place, u64)>,
+    /// By holder, whether it is listed.
+    remains: Vec<bool>,
+    /// In each place, the bytes that exactly each set of holders reaches.
+    by_set: BTreeMap<Place, Vec<u64>>,
+}
+
+/// How many of a set's holders remain.
+#[derive(Clone, Copy)]
+enum Remaining {
+    None,
+    One(HolderId),
+    Several,
 }
 
 impl<'a, 'py> Listing<'a, 'py> {
@@ -31,37 +42,69 @@ impl<'a, 'py> Listing<'a, 'py> {
         counts: &'a dyn Fn(Node) -> bool,
         remains: impl Fn(HolderId) -> bool,
     ) -> Self {
-        let mut by_set: FxHashMap<(SetId, Place), u64> = FxHashMap::default();
+        let mut by_set: BTreeMap<Place, Vec<u64>> = BTreeMap::new();
         for (node, buffer) in survey.heap.buffers().filter(|&(node, _)| counts(node)) {
-            *by_set.entry((survey.ownership.set(node), buffer.place)).or_default() += buffer.bytes;
+            for (place, bytes) in buffer.amounts() {
+                let sums =
+                    by_set.entry(place).or_insert_with(|| vec![0; survey.ownership.sets.len()]);
+                sums[survey.ownership.set(node) as usize] += bytes;
+            }
         }
-        // A compiler's caches are spread over many modules, which go together under one name.
-        let identity = |&id: &HolderId| match survey.holder(id) {
-            cache if cache.is_a_cache() => Either::Left(&cache.name),
-            _ => Either::Right(id),
-        };
-        let remaining = |set| {
-            let members = survey.ownership.members(set).iter().copied();
-            members.filter(|&id| remains(id)).unique_by(identity).collect()
-        };
-        let shares = by_set
+        Self { survey, counts, remains: survey.ids().map(remains).collect(), by_set }
+    }
+
+    /// A compiler's caches are spread over many modules, which are listed as the first of them.
+    fn namesakes(&self) -> FxHashMap<&str, Vec<HolderId>> {
+        let caches = self.survey.ids().filter(|&id| self.survey.holder(id).is_a_cache());
+        let caches = caches.filter(|&id| self.remains[id as usize]);
+        caches
+            .map(|id| (self.survey.holder(id).name.as_str(), id))
+            .into_group_map()
             .into_iter()
-            .sorted()
-            .map(|((set, place), bytes)| (remaining(set), place, bytes))
-            .collect();
-        Self { survey, counts, shares }
+            .collect()
+    }
+
+    /// For each holder and place, all its bytes and those that it holds alone.
+    fn totals(&self) -> FxHashMap<(HolderId, Place), (u64, u64)> {
+        let (survey, sets) = (self.survey, &self.survey.ownership.sets);
+        let namesakes = self.namesakes();
+        let group = |id: HolderId| {
+            namesakes.get(survey.holder(id).name.as_str()).filter(|group| group.contains(&id))
+        };
+        let remaining = |id: HolderId| match self.remains[id as usize] {
+            true => Remaining::One(group(id).map_or(id, |group| group[0])),
+            false => Remaining::None,
+        };
+        let remaining = sets.fold(Remaining::None, remaining, |a, b| match (a, b) {
+            (Remaining::None, other) | (other, Remaining::None) => other,
+            (Remaining::One(one), Remaining::One(other)) if one == other => a,
+            _ => Remaining::Several,
+        });
+
+        let mut totals = FxHashMap::<_, (u64, u64)>::default();
+        for (&place, weights) in &self.by_set {
+            let mut all = sets.totals(survey.holders.len(), weights.clone());
+            for group in namesakes.values().filter(|group| group.len() > 1) {
+                group.iter().for_each(|&id| all[id as usize] = 0);
+                all[group[0] as usize] = self.shares(group, place).iter().sum();
+            }
+            for (id, bytes) in (0..).zip(all) {
+                if bytes > 0 && self.remains[id as usize] {
+                    totals.insert((id, place), (bytes, 0));
+                }
+            }
+            for (remaining, &bytes) in remaining.iter().zip(weights) {
+                if let (&Remaining::One(id), 1..) = (remaining, bytes) {
+                    totals.entry((id, place)).or_default().1 += bytes;
+                }
+            }
+        }
+        totals
     }
 
     /// One row for each holder and place: GPUs first, then the largest first.
     pub fn rows(&self, notes: &mut Notes) -> PyResult<Vec<Holder>> {
-        let mut totals: FxHashMap<(HolderId, Place), (u64, u64)> = FxHashMap::default();
-        for (holders, place, bytes) in &self.shares {
-            for &id in holders {
-                let (all, alone) = totals.entry((id, *place)).or_default();
-                *all += bytes;
-                *alone += if holders.len() == 1 { *bytes } else { 0 };
-            }
-        }
+        let totals = self.totals();
         // Libraries keep hundreds of small constant arrays.
         let is_notable = |id, bytes| bytes >= MIB || self.survey.holder(id).role == Role::Variable;
         let ranked = (totals.into_iter().filter(|&((id, _), (all, _))| is_notable(id, all)))
@@ -106,10 +149,10 @@ impl<'a, 'py> Listing<'a, 'py> {
         };
         let top = candidates().find(|row| row.advice.is_some()).or_else(|| candidates().next())?;
         let id = self.survey.variables(|name| name == top.name).next()?;
-        let (group, ..) = self.shares_of(id, top.device).max_by_key(|share| share.2)?;
-        let others = group
-            .iter()
-            .map(|&id| self.survey.holder(id))
+        let largest = self.shares(&[id], top.device).into_iter().position_max()?;
+        let group = self.survey.ownership.sets.members(largest as u32);
+        let others = (group.into_iter().filter(|&id| self.remains[id as usize]))
+            .map(|id| self.survey.holder(id))
             .filter(|other| other.role == Role::Variable && other.name != top.name);
         let names: Vec<&str> = [top.name.as_str()]
             .into_iter()
@@ -118,28 +161,30 @@ impl<'a, 'py> Listing<'a, 'py> {
         Some(self.survey.notebook.command("release", &names))
     }
 
-    fn shares_of(
-        &self,
-        id: HolderId,
-        place: Place,
-    ) -> impl Iterator<Item = &(Vec<HolderId>, Place, u64)> {
-        self.shares
-            .iter()
-            .filter(move |share| share.1 == place && share.0.binary_search(&id).is_ok())
+    /// By set, the bytes in `place` that any of `holders` reaches.
+    fn shares(&self, holders: &[HolderId], place: Place) -> Vec<u64> {
+        let is_in =
+            self.survey.ownership.sets.fold(false, |id| holders.contains(&id), |a, b| a || b);
+        let weights = self.by_set[&place].iter().zip(is_in);
+        weights.map(|(&bytes, is_in)| if is_in { bytes } else { 0 }).collect()
     }
 
     fn explain(&self, id: HolderId, row: &mut Holder, notes: &mut Notes) -> PyResult<()> {
         let (survey, place) = (self.survey, row.device);
-        let sharers = self
-            .shares_of(id, place)
-            .flat_map(|(holders, _, bytes)| holders.iter().map(|&other| (other, *bytes)));
+        let shared = survey.ownership.sets.totals(survey.holders.len(), self.shares(&[id], place));
+        let is_other = |other: HolderId| {
+            let is_namesake =
+                survey.holder(id).is_a_cache() && survey.holder(other).name == row.name;
+            other != id && self.remains[other as usize] && !is_namesake
+        };
         row.shared_with =
-            (sharers.filter(|&(other, _)| other != id).into_grouping_map().sum().into_iter())
+            ((0..).zip(shared).filter(|&(other, bytes)| bytes > 0 && is_other(other)))
                 .k_smallest_by_key(LISTED_SHARERS, |&(other, bytes)| (Reverse(bytes), other))
                 .map(|(other, bytes)| Share { name: survey.holder(other).name.clone(), bytes })
+                .unique_by(|share| share.name.clone())
                 .collect();
 
-        let tree = survey.tree(id, |node, buffer| buffer.place == place && (self.counts)(node));
+        let tree = survey.tree(id, place, self.counts);
         row.path = survey.path(id, &tree);
         row.branches = survey.branches(id, &tree);
         let buffers = tree
@@ -148,14 +193,13 @@ impl<'a, 'py> Listing<'a, 'py> {
             .filter(|&&node| (self.counts)(node))
             .filter_map(|&node| survey.heap.buffer(node));
         let by_state = buffers
-            .filter(|buffer| buffer.place == place)
-            .map(|buffer| (buffer.away, buffer.bytes))
+            .map(|buffer| (buffer.offload, buffer.bytes_at(place)))
             .into_grouping_map()
             .sum();
         row.state = by_state
             .into_iter()
             .max_by_key(|&(state, bytes)| (bytes, state))
-            .and_then(|(state, _)| state);
+            .and_then(|(state, _)| Some(state?.name()));
         drop(tree); // Advice grows one of its own.
         if row.bytes >= MIB && survey.holder(id).role != Role::Hidden {
             let advice = frameworks::ask(survey.heap.py(), notes, "give advice", |framework| {

@@ -1,32 +1,24 @@
 //! What other threads could touch while memory is being changed.
 
 use fixedbitset::FixedBitSet;
-
 use itertools::Itertools;
 
-use super::Survey;
+use super::{Holder, Survey};
 use crate::frameworks;
 use crate::heap::Node;
 use crate::heap::reflect::imported;
 use crate::notebook::Role;
 
+/// The threads that are likely to use a buffer, which are a reason to leave it alone. One that
+/// finds it some other way is kept out by `offload::Exclusive`.
 pub struct ThreadReach<'a>(Vec<(&'a str, FixedBitSet)>);
 
 impl Survey<'_> {
-    /// Waiting threads count if the change lets go of the GIL, as they may wake and write.
+    /// A waiting thread counts if it would wake to find its data on another device.
     pub fn threads_that_may_touch(&self, also_waiting: bool) -> ThreadReach<'_> {
         let is_a_risk = |role| matches!(role, Role::Thread { busy } if busy || also_waiting);
         let threads = self.holders.iter().filter(|holder| is_a_risk(holder.role));
-        ThreadReach(
-            threads
-                .map(|thread| {
-                    (
-                        thread.name.as_str(),
-                        self.reach(thread.nodes().chain(thread.mentions.iter().copied())),
-                    )
-                })
-                .collect(),
-        )
+        ThreadReach(threads.map(|thread| (thread.name.as_str(), self.touched_by(thread))).collect())
     }
 
     /// Whether another thread may be in the middle of a framework call. One that has no tensor
@@ -36,16 +28,18 @@ impl Survey<'_> {
         let modules = frameworks::active(py)
             .filter_map(|framework| self.heap.node_of(imported(py, framework.module())?.as_any()))
             .collect_vec();
-        let busy = self.holders.iter().filter(|holder| holder.role == Role::Thread { busy: true });
-        let mut touched =
-            busy.flat_map(|thread| thread.nodes().chain(thread.mentions.iter().copied()));
-        touched.any(|node| {
-            if self.heap.is_boundary(node) {
-                modules.contains(&node)
-            } else {
-                self.heap.matters(node)
-            }
+        let mut busy = self.holders.iter().filter(|it| it.role == Role::Thread { busy: true });
+        busy.any(|thread| {
+            thread
+                .nodes()
+                .chain(thread.mentions.iter().copied())
+                .any(|node| modules.contains(&node))
+                || self.touched_by(thread).ones().any(|node| self.heap.matters(node as Node))
         })
+    }
+
+    fn touched_by(&self, thread: &Holder<'_>) -> FixedBitSet {
+        self.reach_by_name(thread.nodes().chain(thread.mentions.iter().copied()))
     }
 }
 

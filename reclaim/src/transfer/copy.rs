@@ -1,20 +1,17 @@
-//! Shares the loads of a copy among threads, and watches for errors and Ctrl-C.
+//! Shares the loads of a copy among threads, and watches for errors.
 #![allow(unsafe_code)]
 
-use std::sync::Mutex;
+use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::Duration;
 
 use itertools::Itertools;
-use pyo3::prelude::*;
 
 use super::lane::{Error, Lane};
 use super::load::{Job, Piece, pack};
-use crate::error::ReclaimError;
 use crate::gpu::driver::Context;
-use crate::progress::Progress;
 
 /// Past this the bus is the limit, and each thread pins two more buffers.
 const MOST_THREADS: usize = 16;
@@ -22,19 +19,15 @@ const MOST_THREADS: usize = 16;
 const LOADS_PER_THREAD: usize = 8;
 const CHECK_EVERY: Duration = Duration::from_millis(20);
 
-#[derive(Clone, Copy)]
-pub struct Pace {
-    pub label: &'static str,
-    pub interruptible: bool,
-}
+/// Told the bytes copied so far, on the calling thread. It may stop the copy.
+type Poll<'a> = &'a mut dyn FnMut(u64) -> ControlFlow<()>;
 
-/// Runs every job, without the GIL. After an error or Ctrl-C the sources are untouched, and
+/// Runs every job, unless `poll` stops it. Whatever the outcome, the sources are untouched and
 /// nothing is still being written.
 ///
 /// # Safety
 /// Every range must stay valid, and be written by no one else, until this returns.
-pub unsafe fn copy(py: Python<'_>, jobs: &[Job<'_>], pace: Pace) -> PyResult<()> {
-    let progress = Progress::bytes(pace.label, jobs.iter().map(|job| job.bytes as u64).sum());
+pub unsafe fn copy(jobs: &[Job<'_>], poll: Poll<'_>) -> Result<(), Error> {
     let done = AtomicU64::new(0);
     for (device, jobs) in jobs.iter().into_group_map_by(|job| job.device()) {
         let context = device.map(Context::enter).transpose()?;
@@ -49,7 +42,10 @@ pub unsafe fn copy(py: Python<'_>, jobs: &[Job<'_>], pace: Pace) -> PyResult<()>
             done: &done,
         };
         // SAFETY: the caller vouches for the ranges.
-        unsafe { shift.supervise(py, &progress, pace.interruptible) }?;
+        unsafe { shift.supervise(poll) }?;
+        if shift.stopped.load(Relaxed) {
+            break;
+        }
     }
     Ok(())
 }
@@ -66,17 +62,12 @@ struct Shift<'a> {
 impl Shift<'_> {
     /// # Safety
     /// As for [`copy`].
-    unsafe fn supervise(
-        &self,
-        py: Python<'_>,
-        progress: &Progress,
-        interruptible: bool,
-    ) -> PyResult<()> {
+    unsafe fn supervise(&self, poll: Poll<'_>) -> Result<(), Error> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
         let threads = self.loads.len().div_ceil(LOADS_PER_THREAD).min(cores).min(MOST_THREADS);
         // The lanes' streams do not wait for the frameworks' streams.
         if let Some(device) = self.device {
-            py.detach(|| Context::enter(device)?.synchronize())?;
+            Context::enter(device)?.synchronize()?;
         }
         thread::scope(|scope| {
             let (failures, failed) = mpsc::channel();
@@ -85,28 +76,18 @@ impl Shift<'_> {
                 // SAFETY: the caller vouches for the ranges.
                 let work = move || unsafe { self.work() }.or_else(|error| failures.send(error));
                 outcome = outcome.and(
-                    thread::Builder::new().spawn_scoped(scope, work).map(drop).map_err(PyErr::from),
+                    thread::Builder::new().spawn_scoped(scope, work).map(drop).map_err(Error::Ram),
                 );
             }
-            let failed = Mutex::new(failed);
             loop {
-                self.stopped.store(outcome.is_err(), Relaxed);
-                match py.detach(|| {
-                    failed.lock().map_or(Err(RecvTimeoutError::Disconnected), |failed| {
-                        failed.recv_timeout(CHECK_EVERY)
-                    })
-                }) {
-                    Ok(error) => {
-                        outcome = outcome.and(Err(ReclaimError::new_err(format!(
-                            "nothing was moved, because {error}"
-                        ))))
-                    }
+                self.stopped.fetch_or(outcome.is_err(), Relaxed);
+                match failed.recv_timeout(CHECK_EVERY) {
+                    Ok(error) => outcome = outcome.and(Err(error)),
                     Err(RecvTimeoutError::Disconnected) => return outcome,
-                    Err(RecvTimeoutError::Timeout) if outcome.is_ok() => {
-                        progress.set(self.done.load(Relaxed));
-                        outcome = if interruptible { py.check_signals() } else { Ok(()) };
+                    Err(RecvTimeoutError::Timeout) if self.stopped.load(Relaxed) => {}
+                    Err(RecvTimeoutError::Timeout) => {
+                        self.stopped.store(poll(self.done.load(Relaxed)).is_break(), Relaxed);
                     }
-                    Err(RecvTimeoutError::Timeout) => {}
                 }
             }
         })

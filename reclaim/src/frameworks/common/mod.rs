@@ -1,5 +1,6 @@
 //! What the `Framework` trait speaks in. Files one folder up are all frameworks.
 
+pub mod changes;
 pub mod counts;
 pub mod growth;
 pub mod notes;

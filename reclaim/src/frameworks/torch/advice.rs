@@ -19,13 +19,10 @@ const SMALLEST_PINNED_BYTES: u64 = 512 * SLICE_RATIO;
 
 pub fn advise(survey: &Survey<'_>, id: HolderId, place: Place) -> PyResult<Option<String>> {
     // What a named model holds is no accident, so only the rest has weight.
-    let in_named_model = |node| {
-        survey.holders_of(node).any(|holder| {
-            holder.role == Role::Variable
-                && holder.nodes().any(|entry| survey.heap.is(entry, MODULE))
-        })
-    };
-    let tree = survey.tree(id, |node, buffer| buffer.place == place && !in_named_model(node));
+    let in_named_model = survey.held_by(|holder| {
+        holder.role == Role::Variable && holder.nodes().any(|entry| survey.heap.is(entry, MODULE))
+    });
+    let tree = survey.tree(id, place, |node| !in_named_model(node));
     if tree.total_bytes() < MIB {
         return Ok(None);
     }

@@ -4,6 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::api::started_cuda;
+use super::compat;
 use crate::error::survivable;
 use crate::frameworks::{Caution, Gauge, Notes, Usage, loaded};
 use crate::place::Place;
@@ -25,8 +26,8 @@ pub fn gauges(py: Python<'_>) -> PyResult<Vec<Gauge>> {
     }
     // This runs after every cell, so it skips the public functions, which are covers over these.
     let (native, mut gauges) = (loaded(py, "torch._C")?, Vec::new());
-    for device in 0..native.call_method0(intern!(py, "_cuda_getDeviceCount"))?.extract()? {
-        let stats = native.call_method1(intern!(py, "_cuda_memoryStats"), (device,))?;
+    for device in 0..native.call_method0(intern!(py, compat::DEVICE_COUNT))?.extract()? {
+        let stats = native.call_method1(intern!(py, compat::MEMORY_STATS), (device,))?;
         let read = |name: &str, count: &str| {
             stats.get_item(name)?.get_item(intern!(py, "all"))?.get_item(count)?.extract::<u64>()
         };
@@ -51,7 +52,7 @@ pub fn gauges(py: Python<'_>) -> PyResult<Vec<Gauge>> {
 pub fn trim(py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {
     let Some(cuda) = started_cuda(py)? else { return Ok(()) };
     let torch = py.import("torch")?;
-    let native = torch.getattr("_C")?;
+    let native = torch.getattr(compat::NATIVE)?;
     let mut steps = Vec::new();
     if caution.captured_graph {
         notes.add("cuBLAS workspaces and cuFFT plans were kept, because a live CUDA graph may point at them");
@@ -60,17 +61,14 @@ pub fn trim(py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()
             "cuBLAS workspaces and cuFFT plans were kept, because another thread may be using them",
         );
     } else if !caution.unsurveyed {
-        steps.push((
-            "cuBLAS workspaces",
-            native.call_method0("_cuda_clearCublasWorkspaces").map(drop),
-        ));
+        steps.push(("cuBLAS workspaces", native.call_method0(compat::CLEAR_WORKSPACES).map(drop)));
         steps.push(("cuFFT plans", clear_fft_plans(&torch, &cuda)));
     }
     // The public `ipc_collect` and `empty_cache` are thin covers over these.
     for (what, function) in [
-        ("IPC cache", "_cuda_ipc_collect"),
-        ("cache", "_cuda_emptyCache"),
-        ("pinned memory", "_host_emptyCache"),
+        ("IPC cache", compat::COLLECT_IPC),
+        ("cache", compat::EMPTY_CACHE),
+        ("pinned memory", compat::EMPTY_PINNED_CACHE),
     ] {
         steps.push((what, native.call_method0(function).map(drop)));
     }
@@ -84,8 +82,8 @@ pub fn trim(py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()
 
 fn clear_fft_plans(torch: &Bound<'_, PyModule>, cuda: &Bound<'_, PyAny>) -> PyResult<()> {
     for device in 0..cuda.call_method0("device_count")?.extract::<u32>()? {
-        if torch.call_method1("_cufft_get_plan_cache_size", (device,))?.is_truthy()? {
-            torch.call_method1("_cufft_clear_plan_cache", (device,))?;
+        if torch.call_method1(compat::FFT_PLAN_COUNT, (device,))?.is_truthy()? {
+            torch.call_method1(compat::CLEAR_FFT_PLANS, (device,))?;
         }
     }
     Ok(())

@@ -32,7 +32,7 @@ pub fn has_compiled(py: Python<'_>) -> PyResult<bool> {
 fn may_be_the_native_holder(survey: &Survey<'_>) -> PyResult<bool> {
     static SOMEONE_ELSES: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
     let compiled = has_compiled(survey.heap.py())?;
-    let is_native = |node| survey.holders_of(node).any(|holder| holder.role == Role::Native);
+    let is_native = survey.held_by(|holder| holder.role == Role::Native);
     let held = survey.heap.buffers().filter(|&(node, _)| is_native(node)).map(|(_, buffer)| buffer);
     let mut someone_elses = SOMEONE_ELSES.lock().unwrap_or_else(PoisonError::into_inner);
     if !compiled {
@@ -63,11 +63,12 @@ pub fn adopt(survey: &mut Survey<'_>) -> PyResult<()> {
     let ours: Vec<HolderId> = survey.ids().filter(is_compilers).collect();
 
     // With CUDA graphs the compiler holds buffers of its own for models that are still in use.
-    let is_unwanted = |id: &HolderId| ours.contains(id) || survey.holder(*id).role == Role::Hidden;
-    let keeps_a_dead_model =
-        survey.heap.all(MODULE).map(|node| survey.ownership.holders(node)).any(|holders| {
-            holders.iter().any(|id| ours.contains(id)) && holders.iter().all(is_unwanted)
-        });
+    let keeps_a_dead_model = {
+        let is_ours = survey.ownership.any_holder(|id| ours.contains(&id));
+        let is_unwanted = (survey.ownership)
+            .every_holder(|id| ours.contains(&id) || survey.holder(id).role == Role::Hidden);
+        survey.heap.all(MODULE).any(|node| is_ours(node) && is_unwanted(node))
+    };
     if survey.heap.all(CUDA_GRAPH).next().is_some() && !keeps_a_dead_model {
         return Ok(());
     }

@@ -7,7 +7,8 @@ use pyo3::types::PyType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::inspect::{DATA, FUNCTION, MODULE, NODE, OPTIMIZER};
-use super::models::{Claim, optimizer_state, other_models};
+use super::models::{optimizer_state, other_models, owner};
+use crate::frameworks::Contents;
 use crate::heap::{HolderId, Node};
 use crate::notebook::Role;
 use crate::survey::Survey;
@@ -17,7 +18,7 @@ pub fn contents(
     targets: &[Node],
     named: &[HolderId],
     spares_other_models: bool,
-) -> Claim {
+) -> Contents {
     let heap = &survey.heap;
     // What a class holds belongs to all its instances.
     let is_inside =
@@ -57,16 +58,17 @@ pub fn contents(
     );
     let state = heap.reach(state, is_ours);
 
-    let is_only_ours = |node| {
-        let is_ours = |&id: &HolderId| {
-            named.contains(&id)
-                || matches!(survey.holder(id).role, Role::Hidden | Role::Garbage | Role::Native)
-        };
-        reached.contains(node as usize) && survey.ownership.holders(node).iter().all(is_ours)
-    };
+    let no_one_else_holds = survey.ownership.every_holder(|id| {
+        named.contains(&id)
+            || matches!(survey.holder(id).role, Role::Hidden | Role::Garbage | Role::Native)
+    });
+    let is_only_ours = |node| reached.contains(node as usize) && no_one_else_holds(node);
     let buffers = heap.buffers().map(|(node, _)| node);
     let storages = buffers.filter(|&node| {
         ours.contains(node as usize) || state.contains(node as usize) || is_only_ours(node)
     });
-    Claim { storages: storages.collect(), shared: shared.sorted().collect() }
+    let refusal = |(storage, model)| {
+        (storage, format!("{} shares it; name that too", owner(survey, model, named)))
+    };
+    Contents { buffers: storages.collect(), shared: shared.sorted().map(refusal).collect() }
 }

@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 
+use super::compat;
 use crate::heap::reflect::{Thread, function_name, stack, threads};
 
 /// In less time than this, no other thread can have taken the GIL, run and given it back.
 const TOO_BRIEF_FOR_A_SWITCH: Duration = Duration::from_micros(20);
-const ENTRY_POINT: &str = "_engine_run_backward";
 
 #[derive(Default)]
 pub struct EngineWatch(Cell<Option<(Instant, bool)>>);
@@ -33,13 +33,14 @@ fn finds_activity(py: Python<'_>) -> PyResult<bool> {
         if !is_ours && handles_gradients(&innermost)? {
             return Ok(true);
         }
-        // A pass runs on the engine's own threads too, so even ours counts.
-        if stack(innermost).any(|frame| function_name(&frame).is_ok_and(|name| name == ENTRY_POINT))
-        {
-            return Ok(true);
-        }
     }
-    Ok(false)
+    is_backward_running(py)
+}
+
+/// A pass runs on the engine's own threads too, so even ours counts.
+pub fn is_backward_running(py: Python<'_>) -> PyResult<bool> {
+    let mut frames = threads(py)?.into_iter().flat_map(|thread| stack(thread.innermost));
+    Ok(frames.any(|frame| function_name(&frame).is_ok_and(|name| name == compat::RUN_BACKWARD)))
 }
 
 pub fn another_thread_uses_torch(py: Python<'_>) -> PyResult<bool> {

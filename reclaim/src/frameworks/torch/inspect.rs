@@ -9,14 +9,14 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
-use super::Torch;
 use super::engine::{EngineWatch, another_thread_uses_torch};
-use super::home::Home;
+use super::origin::OriginMark;
 use super::relay::Relays;
+use super::storage_impl::{Layout, Owner};
+use super::{Torch, compat};
 use crate::heap::reflect::{Getter, class_name, imported, own_attribute, type_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
-use crate::place::Place;
-use crate::transfer::{Residence, away};
+use crate::place::{Offload, Place};
 
 pub const TENSOR: Kind = "torch tensor";
 /// Torch keeps one Python object for each storage, so that object stands for the buffer.
@@ -39,22 +39,25 @@ pub static UNPACK_HOOK: Link = Link { label: " -> saved-tensor hook", native: fa
 pub static HOOKS: Link = Link { label: " -> gradient hook", native: false };
 static PYTHON: Link = Link { label: "", native: false };
 
-const SPARSE_COMPONENTS: [&str; 7] =
-    ["_indices", "_values", "crow_indices", "col_indices", "ccol_indices", "row_indices", "values"];
+const SPARSE_COMPONENTS: [&str; 7] = [
+    compat::SPARSE_INDICES,
+    compat::SPARSE_VALUES,
+    "crow_indices",
+    "col_indices",
+    "ccol_indices",
+    "row_indices",
+    "values",
+];
 
 pub struct Tensors<'py> {
     torch: Torch<'py>,
     patterns: Vec<(Bound<'py, PyType>, Kind)>,
-    storage: Bound<'py, PyAny>,
     storage_device: Getter<'py>,
     function: Bound<'py, PyAny>,
-    counts_native_owner: bool,
     strays_are_unsafe: bool,
     engine: EngineWatch,
     relays: Option<Relays<'py>>,
-    residence: Residence,
-    /// Looking for a mark gives a storage a `__dict__`, so it is done only if there are marks.
-    something_is_away: bool,
+    layout: Option<&'static Layout>,
     /// For each type of autograd node, its attributes that hold tensors.
     saved_names: RefCell<FxHashMap<usize, Rc<[Bound<'py, PyString>]>>>,
 }
@@ -62,19 +65,18 @@ pub struct Tensors<'py> {
 impl<'py> Tensors<'py> {
     pub fn new(py: Python<'py>) -> PyResult<Self> {
         let torch = Torch::new(py)?;
-        let (storage, function) =
-            (torch.native.getattr("StorageBase")?, torch.native.getattr("_FunctionBase")?);
+        let function = torch.native.getattr(compat::FUNCTION_BASE)?;
         let classes = [
             (torch.tensor.clone(), TENSOR),
-            (storage.clone(), STORAGE),
+            (torch.storage.clone(), STORAGE),
             (function.clone(), FUNCTION),
-            (torch.native.getattr("_functions")?.getattr("AccumulateGrad")?, NODE),
+            (torch.native.getattr(compat::NODE_CLASSES)?.getattr(compat::ACCUMULATE_GRAD)?, NODE),
             (torch.module.getattr("nn")?.getattr("Module")?, MODULE),
             (torch.module.getattr("optim")?.getattr("Optimizer")?, OPTIMIZER),
             (torch.module.getattr("cuda")?.getattr("CUDAGraph")?, CUDA_GRAPH),
         ];
         let checkpoint = imported(py, "torch.utils.checkpoint")
-            .and_then(|module| own_attribute(&module, "_CheckpointFrame"));
+            .and_then(|module| own_attribute(&module, compat::CHECKPOINT_FRAME));
         let in_some_versions =
             [(torch.native.getattr_opt("ScriptModule")?, SCRIPT), (checkpoint, CHECKPOINT)];
         Ok(Self {
@@ -85,15 +87,12 @@ impl<'py> Tensors<'py> {
                 )
                 .map(|(class, kind)| Ok((class.cast_into()?, kind)))
                 .collect::<PyResult<_>>()?,
-            storage_device: Getter::new(&storage, "device")?,
-            counts_native_owner: torch.counts_native_owner()?,
+            storage_device: Getter::new(&torch.storage, "device")?,
             saved_names: RefCell::default(),
             engine: EngineWatch::default(),
             relays: Relays::if_needed(&torch)?,
-            strays_are_unsafe: !torch.counts_native_owner()? && another_thread_uses_torch(py)?,
-            residence: Residence::now(),
-            something_is_away: !away::totals().is_empty(),
-            storage,
+            strays_are_unsafe: !torch.traits.counts_native_owner && another_thread_uses_torch(py)?,
+            layout: Layout::get(&torch).ok(),
             function,
             torch,
         })
@@ -101,9 +100,9 @@ impl<'py> Tensors<'py> {
 
     fn tensor(&self, tensor: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let torch = &self.torch;
-        if !self.counts_native_owner {
+        if !self.torch.traits.counts_native_owner {
             // The collector's list may hand us a tensor whose Python object C++ thinks it owns.
-            torch.call("_fix_weakref", (tensor,))?;
+            torch.call(compat::FIX_WEAKREF, (tensor,))?;
             raw::instance_dict(tensor)
                 .into_iter()
                 .for_each(|attributes| found.link(attributes.into_any(), &PYTHON));
@@ -119,7 +118,7 @@ impl<'py> Tensors<'py> {
                 }
             }
         }
-        found.link(torch.get(tensor, "_base")?, &BASE);
+        found.link(torch.get(tensor, compat::VIEW_BASE)?, &BASE);
         let node = torch.get(tensor, "grad_fn")?;
         // Reading `.grad` of any other tensor warns.
         let may_have_grad = node.is_none() || torch.flag(tensor, "retains_grad")?;
@@ -141,9 +140,9 @@ impl<'py> Tensors<'py> {
         if !self.torch.flag(tensor, "requires_grad")? {
             return Ok(());
         }
-        let hooks = self.torch.get(tensor, "_backward_hooks")?;
+        let hooks = self.torch.get(tensor, compat::GRADIENT_HOOKS)?;
         if node.is_none() {
-            found.link(self.torch.get(tensor, "_post_accumulate_grad_hooks")?, &HOOKS);
+            found.link(self.torch.get(tensor, compat::ACCUMULATION_HOOKS)?, &HOOKS);
         } else if !hooks.is_none() {
             found.link_between(node.clone(), hooks.clone());
         }
@@ -153,14 +152,13 @@ impl<'py> Tensors<'py> {
 
     fn storage(&self, storage: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let py = storage.py();
-        if !self.counts_native_owner {
+        if !self.torch.traits.counts_native_owner {
             // While a weak reference lasts, a dead storage's object stays in the collector's list,
             // and nearly any call on it would free the storage a second time.
-            let handle = Getter::new(&self.storage, "_cdata")?.get(storage)?;
-            if !self.torch.native.call_method1("_storage_Use_Count", (handle,))?.is_truthy()? {
+            if self.torch.storage_use_count(storage)? == 0 {
                 return Ok(());
             }
-            self.storage.call_method1("_fix_weakref", (storage,))?;
+            self.torch.storage.call_method1(compat::FIX_WEAKREF, (storage,))?;
         }
         let device = self.storage_device.get(storage)?;
         let place = match device.getattr(intern!(py, "type"))?.cast::<PyString>()?.to_str()? {
@@ -168,17 +166,24 @@ impl<'py> Tensors<'py> {
             "cpu" => Place::Host,
             _ => return Ok(()),
         };
-        let call = |name| self.storage.call_method1(name, (storage,));
         // A wrapper subclass has a size but no memory.
-        let address: usize = call(intern!(py, "data_ptr"))?.extract()?;
+        let address = self.torch.address(storage)?;
         if address != 0 {
-            let mut buffer = Buffer::new(place, address, call(intern!(py, "nbytes"))?.extract()?);
-            if let Some(home) = self.something_is_away.then(|| Home::of(storage)).flatten() {
-                (buffer.place, buffer.away) = (home.get().away.place, Some(home.get().away.state));
-            }
-            buffer.borrowed = !call(intern!(py, "resizable"))?.is_truthy()?;
-            if buffer.borrowed && place == Place::Host {
-                buffer.place = self.residence.of(address, buffer.bytes);
+            let mut buffer = Buffer::new(place, address, self.torch.storage_bytes(storage)? as u64);
+            buffer.offload =
+                OriginMark::of(storage).and_then(|it| it.get().state_at(place, address));
+            if buffer.offload == Some(Offload::Spilled) {
+                buffer.place = Place::Host;
+            } else if !self
+                .torch
+                .storage
+                .call_method1(intern!(py, "resizable"), (storage,))?
+                .is_truthy()?
+            {
+                // `torch.load` and `numpy()` also leave a storage that cannot be resized.
+                let owner =
+                    self.layout.filter(|_| place == Place::Host).map(|it| it.owner(storage));
+                buffer.borrowed = owner.transpose()? != Some(Owner::Itself);
             }
             found.buffer(buffer);
         }
@@ -225,7 +230,7 @@ impl<'py> Tensors<'py> {
     /// The node of a user's `autograd.Function`, whose class may override anything.
     fn function(&self, node: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         self.link_next(node, Getter::new(&self.function, "next_functions")?.get(node)?, found)?;
-        self.link_saved(Getter::new(&self.function, "_raw_saved_tensors")?.get(node)?, found);
+        self.link_saved(Getter::new(&self.function, compat::RAW_SAVED_TENSORS)?.get(node)?, found);
         Ok(())
     }
 
@@ -271,8 +276,9 @@ impl<'py> Tensors<'py> {
                 .filter_map(|name| name.ok()?.cast_into::<PyString>().ok());
             names
                 .filter(|name| {
-                    name.to_str()
-                        .is_ok_and(|name| name == "variable" || name.starts_with("_raw_saved_"))
+                    name.to_str().is_ok_and(|name| {
+                        name == "variable" || name.starts_with(compat::RAW_SAVED_PREFIX)
+                    })
                 })
                 .collect()
         });

@@ -54,10 +54,11 @@ fn has_tied_gradient(heap: &Heap<'_>, tensor: Node) -> bool {
 
 pub fn cuts<'py>(survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
     let (heap, py) = (&survey.heap, survey.heap.py());
-    let is_garbage = |node: &Node| {
-        heap.matters(*node) && survey.holders_of(*node).all(|holder| holder.role == Role::Garbage)
-    };
-    if !suspects(heap).any(|node| is_garbage(&node)) {
+    let only_garbage_holds = survey.held_only_by(|holder| holder.role == Role::Garbage);
+    let is_garbage = |node: &Node| heap.matters(*node) && only_garbage_holds(*node);
+    // Without its corrections to the counts, what C++ holds would pass for garbage.
+    if survey.unseen_frameworks.contains(&"torch") || !suspects(heap).any(|node| is_garbage(&node))
+    {
         return Ok(Vec::new());
     }
     let torch = Torch::new(py)?;

@@ -1,35 +1,43 @@
 //! PyTorch.
 
 mod advice;
+mod allocate;
 mod api;
 mod caches;
+mod compact;
+mod compat;
 mod compiler;
 mod contents;
 mod engine;
-pub mod gate;
-mod home;
+mod gate;
 mod inspect;
+mod keepers;
 mod knots;
-mod lenders;
-pub mod lodging;
-pub mod models;
+mod models;
+mod mover;
+mod origin;
+mod parked_models;
 mod property;
-pub mod rebind;
+mod rebind;
 mod relay;
-pub mod relocate;
+mod releaser;
 pub mod segments;
+mod storage_impl;
+mod tombstone;
 
 use pyo3::prelude::*;
 
-use super::{BoxedInspector, Caution, Framework, Gauge, Notes, Overhead, Registration, Usage};
+use super::{
+    BoxedInspector, Caution, Framework, Gauge, Mover, Notes, Overhead, Registration, Releaser,
+    Usage,
+};
 use crate::heap::{Heap, HolderId, Kind, Node};
 use crate::notebook::Slot;
 use crate::place::{Amounts, Place};
+use crate::report::Report;
 use crate::survey::Survey;
-pub use api::{Torch, has_ever_captured};
-pub use contents::contents;
-pub use inspect::{MODULE, OPTIMIZER, STORAGE, TENSOR};
-pub use property::property;
+use api::Torch;
+use inspect::{MODULE, OPTIMIZER, STORAGE, TENSOR};
 
 struct PyTorch;
 inventory::submit!(Registration(&PyTorch));
@@ -64,7 +72,7 @@ impl Framework for PyTorch {
             knots::pack_hooks(heap).into_iter().map(|hook| (hook, -heap.unseen_references(hook)));
         let (torch, mut corrections) = (Torch::new(heap.py())?, pack_hooks.collect::<Vec<_>>());
         corrections.extend(relay::corrections(heap));
-        if !torch.counts_native_owner()? {
+        if !torch.traits.counts_native_owner {
             // One with a graph is left out, as the owner is then most likely a node that saved it.
             let is_leaf = |tensor| heap.linked(tensor, &inspect::GRAPH).is_none();
             for tensor in heap.all(TENSOR).filter(|&tensor| heap.matters(tensor) && is_leaf(tensor))
@@ -97,6 +105,26 @@ impl Framework for PyTorch {
 
     fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {
         survey.heap.all(inspect::CUDA_GRAPH).next().is_some()
+    }
+
+    fn may_have_captured(&self, py: Python<'_>) -> bool {
+        api::may_have_captured(py)
+    }
+
+    fn mover(&self) -> Option<&'static dyn Mover> {
+        Some(&mover::StorageMover)
+    }
+
+    fn releaser(&self) -> Option<&'static dyn Releaser> {
+        Some(&releaser::StorageReleaser)
+    }
+
+    fn compaction_gain(&self, py: Python<'_>) -> PyResult<Amounts> {
+        compact::gain(py)
+    }
+
+    fn compact(&self, survey: &Survey<'_>, report: &mut Report) -> PyResult<()> {
+        compact::compact(survey, report)
     }
 
     fn overhead(&self, survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {

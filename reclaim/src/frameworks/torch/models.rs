@@ -2,23 +2,16 @@
 
 use itertools::Itertools;
 use pyo3::prelude::*;
-use pyo3::types::PyDict;
+use pyo3::types::{PyDict, PyList};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::TENSOR;
+use super::compat::{BUFFERS, PARAMETERS, SUBMODULES};
 use super::inspect::{DATA, MODULE, OPTIMIZER};
-use crate::heap::reflect::own_attribute;
+use crate::heap::reflect::{own_attribute, text};
 use crate::heap::{Heap, HolderId, Node, raw};
 use crate::notebook::Role;
 use crate::survey::{Holder, Survey};
-
-/// The storages that an action takes.
-#[derive(Default)]
-pub struct Claim {
-    pub storages: Vec<Node>,
-    /// Storages that it leaves because another model also uses them, each with that model.
-    pub shared: Vec<(Node, Node)>,
-}
 
 /// The holders that remain once the `leaving` variables and the hidden references are gone.
 pub fn staying<'a, 'py>(
@@ -55,7 +48,7 @@ pub fn other_models(
             .flat_map(|tensor| storages(heap, tensor))
             .collect()
     };
-    let layers = descendants(heap, models.iter().flat_map(|&model| table(heap, model, "_modules")));
+    let layers = descendants(heap, models.iter().flat_map(|&model| table(heap, model, SUBMODULES)));
     let ours = all_storages(&layers.union(models).copied().collect());
     // A layer of the target counts as a model only if the user has given it a name.
     for module in live.into_iter().filter(|node| named.contains(node) || !layers.contains(node)) {
@@ -77,9 +70,9 @@ pub fn owner<'a>(survey: &'a Survey<'_>, model: Node, named: &[HolderId]) -> &'a
     let others = survey
         .ownership
         .holders(model)
-        .iter()
+        .into_iter()
         .filter(|id| !named.contains(id))
-        .map(|&id| survey.holder(id));
+        .map(|id| survey.holder(id));
     let owner = others
         .filter(|holder| holder.role != Role::Hidden)
         .min_by_key(|holder| !holder.nodes().contains(&model));
@@ -92,17 +85,31 @@ pub fn optimizer_state(
     whole: impl Fn(Node) -> bool,
     chosen: impl Fn(Node) -> bool,
 ) -> Vec<Node> {
+    let state = |optimizer| {
+        let entries = optimizer_entries(heap, optimizer).into_iter();
+        entries
+            .filter(|entry| whole(optimizer) || chosen(entry.0))
+            .map(|entry| entry.2)
+            .collect_vec()
+    };
+    heap.all(OPTIMIZER).flat_map(state).collect()
+}
+
+/// Each value in an optimizer's state, after its parameter and its name.
+pub fn optimizer_entries(heap: &Heap<'_>, optimizer: Node) -> Vec<(Node, String, Node)> {
     let mut found = Vec::new();
-    for optimizer in heap.all(OPTIMIZER) {
-        let entries = own_attribute(heap.object(optimizer), "state")
-            .and_then(|state| state.cast_into::<PyDict>().ok());
-        for (parameter, state) in entries.into_iter().flatten() {
-            if whole(optimizer) || heap.node_of(&parameter).is_some_and(&chosen) {
-                found.extend(values(heap, Some(state)));
-            }
-        }
+    for (parameter, state) in entries(own_attribute(heap.object(optimizer), "state")) {
+        // One that the walk did not number belongs to nothing else, and stands for itself.
+        let parameter = heap.node_of(&parameter).unwrap_or(optimizer);
+        found.extend(named_values(heap, Some(state)).map(|(name, value)| (parameter, name, value)));
     }
     found
+}
+
+pub fn parameter_groups<'py>(optimizer: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyDict>> {
+    let groups =
+        own_attribute(optimizer, "param_groups").and_then(|it| it.cast_into::<PyList>().ok());
+    groups.into_iter().flatten().filter_map(|group| group.cast_into().ok()).collect()
 }
 
 pub fn descendants(heap: &Heap<'_>, modules: impl IntoIterator<Item = Node>) -> FxHashSet<Node> {
@@ -110,7 +117,7 @@ pub fn descendants(heap: &Heap<'_>, modules: impl IntoIterator<Item = Node>) -> 
     let mut found = FxHashSet::default();
     while let Some(module) = pending.pop() {
         if found.insert(module) {
-            pending.extend(table(heap, module, "_modules"));
+            pending.extend(table(heap, module, SUBMODULES));
         }
     }
     found
@@ -121,17 +128,28 @@ pub fn table(heap: &Heap<'_>, module: Node, name: &str) -> std::vec::IntoIter<No
     values(heap, own_attribute(heap.object(module), name))
 }
 
-fn weights(heap: &Heap<'_>, module: Node) -> impl Iterator<Item = Node> {
-    table(heap, module, "_parameters").chain(table(heap, module, "_buffers"))
+pub fn weights(heap: &Heap<'_>, module: Node) -> impl Iterator<Item = Node> {
+    table(heap, module, PARAMETERS).chain(table(heap, module, BUFFERS))
 }
 
-/// The tensor, with those inside it if it is a wrapper subclass, which has no memory of its own.
+pub fn named_weights(heap: &Heap<'_>, module: Node) -> impl Iterator<Item = (String, Node)> {
+    [PARAMETERS, BUFFERS]
+        .into_iter()
+        .flat_map(move |name| named_values(heap, own_attribute(heap.object(module), name)))
+}
+
+/// A wrapper subclass has a storage with no memory.
+pub fn is_wrapper(heap: &Heap<'_>, tensor: Node) -> bool {
+    heap.linked(tensor, &DATA).is_some_and(|storage| !heap.matters(storage))
+}
+
+/// The tensor, with those inside it if it is a wrapper subclass.
 pub fn with_inner(heap: &Heap<'_>, tensor: Node) -> Vec<Node> {
     let mut found = vec![tensor];
     let mut next = 0;
     while let Some(&outer) = found.get(next) {
         next += 1;
-        if heap.linked(outer, &DATA).is_some_and(|storage| !heap.matters(storage)) {
+        if is_wrapper(heap, outer) {
             let inner = values(heap, raw::instance_dict(heap.object(outer)).map(Bound::into_any));
             found.extend(
                 inner.filter(|node| heap.is(*node, TENSOR) && !found.contains(node)).collect_vec(),
@@ -146,6 +164,19 @@ pub fn storages(heap: &Heap<'_>, tensor: Node) -> Vec<Node> {
 }
 
 fn values<'py>(heap: &Heap<'py>, dict: Option<Bound<'py, PyAny>>) -> std::vec::IntoIter<Node> {
-    let entries = dict.and_then(|dict| dict.cast_into::<PyDict>().ok()).into_iter().flatten();
-    entries.filter_map(|(_, value)| heap.node_of(&value)).collect_vec().into_iter()
+    entries(dict).filter_map(|(_, value)| heap.node_of(&value)).collect_vec().into_iter()
+}
+
+fn named_values<'py>(
+    heap: &Heap<'py>,
+    dict: Option<Bound<'py, PyAny>>,
+) -> impl Iterator<Item = (String, Node)> {
+    entries(dict)
+        .filter_map(|(name, value)| Some((text(&name).unwrap_or_default(), heap.node_of(&value)?)))
+}
+
+fn entries<'py>(
+    dict: Option<Bound<'py, PyAny>>,
+) -> impl Iterator<Item = (Bound<'py, PyAny>, Bound<'py, PyAny>)> {
+    dict.and_then(|dict| dict.cast_into::<PyDict>().ok()).into_iter().flatten()
 }

@@ -6,16 +6,25 @@ use std::ops::Range;
 use indexmap::IndexMap;
 use itertools::Itertools;
 use pyo3::prelude::*;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::inspect::{DATA, FUNCTION, GRAD, MODULE, NODE};
-use super::models::{
-    Claim, descendants, optimizer_state, other_models, staying, storages, table, with_inner,
-};
+use super::inspect::{DATA, GRAD, MODULE};
+use super::keepers::{Released, kept_tensors};
+use super::models::{descendants, optimizer_state, other_models, storages, weights, with_inner};
 use super::{TENSOR, Torch};
-use crate::heap::reflect::own_attribute;
 use crate::heap::{Heap, HolderId, Node};
-use crate::survey::{Holder, Survey};
+use crate::survey::Survey;
+
+#[derive(Default)]
+pub struct Property {
+    pub storages: Vec<Node>,
+    /// Of those, the ones behind a model's weight that the user does not keep as that very tensor.
+    pub in_models: FxHashSet<Node>,
+    /// Storages that another model also uses, each with that model.
+    pub shared: Vec<(Node, Node)>,
+    /// The tensors that the user keeps as data, each with a holder that does.
+    pub kept: FxHashMap<Node, HolderId>,
+}
 
 /// `leaving` are the variables that are about to be deleted.
 pub fn property<'py>(
@@ -23,36 +32,32 @@ pub fn property<'py>(
     torch: &Torch<'py>,
     targets: &[Node],
     leaving: &[HolderId],
-) -> PyResult<Claim> {
+) -> PyResult<Property> {
     let heap = &survey.heap;
     let models = targets.iter().copied().filter(|&node| heap.is(node, MODULE)).collect();
     let in_other_models = other_models(survey, &models, leaving);
+    let modules = descendants(heap, models);
+    let weights: FxHashSet<Node> =
+        modules.iter().flat_map(|&module| weights(heap, module)).collect();
     let named_tensors = targets.iter().copied().filter(|&node| heap.is(node, TENSOR));
 
-    let (mut claim, mut owned) = (Claim::default(), Vec::new());
-    for tensor in
-        weights(survey, &models, leaving).into_iter().chain(named_tensors).sorted().dedup()
-    {
-        match storages(heap, tensor)
-            .into_iter()
-            .find_map(|storage| Some((storage, *in_other_models.get(&storage)?)))
-        {
-            Some(shared) => claim.shared.push(shared),
-            None => owned.push(tensor),
+    let (mut property, mut primary) = (Property::default(), FxHashSet::default());
+    for tensor in weights.iter().copied().chain(named_tensors).sorted().dedup() {
+        let mut storages = storages(heap, tensor).into_iter();
+        match storages.find_map(|storage| Some((storage, *in_other_models.get(&storage)?))) {
+            Some(shared) => property.shared.push(shared),
+            None => _ = primary.insert(tensor),
         }
     }
-    // A gradient and an optimizer's state go with their parameter; an optimizer is its state.
-    let parameters: FxHashSet<Node> = owned.iter().copied().collect();
-    owned.extend(parameters.iter().filter_map(|&tensor| heap.linked(tensor, &GRAD)));
-    let state = optimizer_state(
-        heap,
-        |optimizer| targets.contains(&optimizer),
-        |tensor| parameters.contains(&tensor),
+    let tensors = with_training_state(heap, targets, &primary, |_| true);
+    property.kept = kept_tensors(
+        survey,
+        &Released { targets, variables: leaving, modules: &modules, tensors: &tensors },
     );
-    owned.extend(state.into_iter().filter(|&node| heap.is(node, TENSOR)));
+    let is_taken = |tensor| !property.kept.contains_key(&tensor);
 
     let mut by_storage: IndexMap<Node, Vec<Node>> = IndexMap::new();
-    for tensor in owned.into_iter().flat_map(|tensor| with_inner(heap, tensor)).sorted().dedup() {
+    for tensor in with_training_state(heap, targets, &primary, is_taken).into_iter().sorted() {
         let storage = heap.linked(tensor, &DATA);
         if let Some(storage) = storage
             .filter(|storage| heap.matters(*storage) && !in_other_models.contains_key(storage))
@@ -60,31 +65,29 @@ pub fn property<'py>(
             by_storage.entry(storage).or_default().push(tensor);
         }
     }
+    property.in_models =
+        weights.into_iter().filter(|&it| is_taken(it)).flat_map(|it| storages(heap, it)).collect();
     for (storage, own) in by_storage {
         if covers_the_others(heap, torch, storage, &own)? {
-            claim.storages.push(storage);
+            property.storages.push(storage);
         }
     }
-    Ok(claim)
+    Ok(property)
 }
 
-/// The models' parameters, and their buffers but for those that were only lent to them, such as
-/// the class weights of a loss.
-fn weights(survey: &Survey<'_>, models: &FxHashSet<Node>, leaving: &[HolderId]) -> Vec<Node> {
-    let (heap, modules) = (&survey.heap, descendants(&survey.heap, models.iter().copied()));
-    // A compiled wrapper has the model's own table of buffers.
-    let tables = modules
-        .iter()
-        .filter_map(|&module| heap.node_of(&own_attribute(heap.object(module), "_buffers")?));
-    let inside: FxHashSet<Node> = tables.chain(modules.iter().copied()).collect();
-    let is_outside =
-        |node: &Node| !inside.contains(node) && !matches!(heap.kind(*node), Some(NODE | FUNCTION));
-    let starts = staying(survey, leaving).flat_map(Holder::nodes).filter(is_outside);
-    let outside =
-        heap.reach(starts, |node| survey.ownership.enters(heap, node) && is_outside(&node));
-    let buffers = modules.iter().flat_map(|&module| table(heap, module, "_buffers"));
-    let parameters = modules.iter().flat_map(|&module| table(heap, module, "_parameters"));
-    parameters.chain(buffers.filter(|&buffer| !outside.contains(buffer as usize))).collect()
+/// A gradient and an optimizer's state go with their parameter; an optimizer is its state.
+fn with_training_state(
+    heap: &Heap<'_>,
+    targets: &[Node],
+    primary: &FxHashSet<Node>,
+    is_taken: impl Fn(Node) -> bool,
+) -> FxHashSet<Node> {
+    let goes = |tensor| primary.contains(&tensor) && is_taken(tensor);
+    let gradients = primary.iter().filter(|&&it| goes(it)).filter_map(|&it| heap.linked(it, &GRAD));
+    let state = optimizer_state(heap, |optimizer| targets.contains(&optimizer), goes);
+    let all =
+        primary.iter().copied().chain(gradients).chain(state).filter(|&it| heap.is(it, TENSOR));
+    all.flat_map(|tensor| with_inner(heap, tensor)).collect()
 }
 
 /// Whether every other tensor on the storage shows only bytes of `own`, which is sorted. A slice

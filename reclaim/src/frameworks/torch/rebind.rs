@@ -1,162 +1,130 @@
-//! The one operation on a storage: point all its tensors somewhere else, in one step.
+//! The one operation on a tensor: give it another storage, in place.
 //!
-//! Everything that can fail is done first. The step itself makes only native calls, and Python
-//! handles Ctrl-C only between bytecodes, so it cannot be split.
+//! Its replacement is built first, which can fail and can release the GIL. The swap itself is one
+//! native call that does neither, so neither Ctrl-C nor another thread can come between two swaps.
 
 use std::collections::hash_map::Entry;
 
 use pyo3::prelude::*;
-use pyo3::types::{IntoPyDict, PyDict};
+use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 
 use super::Torch;
-use super::api::Entered;
-use super::gate::Aliases;
-use super::lodging::Room;
-use crate::heap::reflect::own_attribute;
+use super::compat::{self, Feature, SelfTest, expect};
 use crate::place::Place;
 
-/// No real tensor has this shape, so native code that gets past the tombstone fails too.
-const TOMBSTONE_SHAPE: [usize; 7] = [0; 7];
-
-/// Leaves each tensor empty, and an instance of `tombstone`, whose every use raises.
-pub fn entomb<'py>(
-    torch: &Torch<'py>,
-    aliases: &Aliases<'py>,
-    tombstone: &Bound<'py, PyAny>,
-) -> PyResult<()> {
-    let py = tombstone.py();
-    let set_class =
-        py.get_type::<PyAny>().getattr("__dict__")?.get_item("__class__")?.getattr("__set__")?;
-    // A subclass with `__slots__` refuses a new class; find that out while nothing has changed.
-    for tensor in &aliases.tensors {
-        let class = tensor.get_type();
-        set_class.call1((tensor, tombstone))?;
-        set_class.call1((tensor, class))?;
-    }
-    Mover::new(torch)?
-        .rebind(aliases, Place::Host, |_, empty| torch.call("view", (empty, TOMBSTONE_SHAPE)))?;
-    for tensor in &aliases.tensors {
-        set_class.call1((tensor, tombstone))?;
-        // A pending backward that saved this tensor now raises, and none accumulates into it.
-        torch.native.call_method1("_increment_version", ([tensor],))?;
-        if torch.flag(tensor, "is_leaf")? {
-            torch.set(tensor, "grad", py.None())?;
-            torch.set(tensor, "requires_grad", false)?;
-        }
-        // Constructors such as `torch.tensor` skip the class, and only the dispatcher can stop them.
-        // Torch refuses the swap while it has a weak reference to the tensor, which stays empty.
-        let options = [("dtype", torch.get(tensor, "dtype")?)].into_py_dict(py)?;
-        let inert = torch.tensor.call_method(
-            "_make_wrapper_subclass",
-            (tombstone, TOMBSTONE_SHAPE),
-            Some(&options),
-        )?;
-        let _ = torch.native.call_method1("_swap_tensor_impl", (tensor, inert));
-    }
-    Ok(())
-}
-
-pub struct Mover<'a, 'py> {
-    torch: &'a Torch<'py>,
+pub struct Rebinder<'py> {
     empty: Bound<'py, PyAny>,
     set_data: Bound<'py, PyAny>,
     in_inference_mode: bool,
-    /// The keywords for `empty`, by dtype and place.
+    has_names: Option<Bound<'py, PyAny>>,
+    /// The keywords for `empty`, by dtype and device.
     options: FxHashMap<(usize, Place), Bound<'py, PyDict>>,
 }
 
-impl<'a, 'py> Mover<'a, 'py> {
-    pub fn new(torch: &'a Torch<'py>) -> PyResult<Self> {
+impl<'py> Rebinder<'py> {
+    pub fn new(torch: &Torch<'py>) -> PyResult<Self> {
         Ok(Self {
             empty: torch.module.getattr("empty")?,
             set_data: torch.tensor.getattr("data")?.getattr("__set__")?,
             in_inference_mode: torch.in_inference_mode()?,
+            has_names: torch.tensor.getattr_opt("has_names")?,
             options: FxHashMap::default(),
-            torch,
         })
     }
 
-    /// Gives each tensor the same view of the room's storage.
-    pub fn move_to(&mut self, aliases: &mut Aliases<'py>, room: Room<'py>) -> PyResult<()> {
-        match &room.twin {
-            Some(twin) => drop(self.set_data.call1((&aliases.tensors[0], twin))?),
-            None => self.rebuild_views(aliases, &room)?,
-        }
-        aliases.storage = room.storage;
-        Ok(())
+    /// Fails unless this torch keeps all that a move must.
+    pub fn self_test(torch: &Torch<'py>) -> PyResult<()> {
+        static TEST: SelfTest<()> = SelfTest::new();
+        let test = || {
+            let _ordinary = torch.inference_mode(false)?;
+            let (mut this, storage) = (Self::new(torch)?, torch.new_storage(Place::Host, 64)?);
+            let probe = torch.probe("complex64")?.call_method0("conj")?;
+            let (old, version) =
+                (torch.call("untyped_storage", (&probe,))?, probe.getattr(compat::VERSION)?);
+            let users = torch.storage_use_count(&old)?;
+            let replacement = this.same_view(torch, &probe, &storage, Place::Host)?;
+            this.swap(&probe, &replacement)?;
+            expect(
+                torch.call("untyped_storage", (&probe,))?.is(&storage)
+                    && torch.storage_use_count(&old)? == users - 1
+                    && torch.call("is_conj", (&probe,))?.is_truthy()?
+                    && probe.getattr(compat::VERSION)?.eq(version)?,
+                "assigning to .data changes a tensor's storage and nothing else",
+            )
+        };
+        TEST.require(torch.module.py(), Feature::Move, test).copied()
     }
 
-    fn rebuild_views(&mut self, aliases: &Aliases<'py>, room: &Room<'py>) -> PyResult<()> {
-        let (torch, device) = (self.torch, room.memory.device.map_or(Place::Host, Place::Gpu));
-        self.rebind(aliases, device, |tensor, view| {
-            let (offset, strides) =
-                (torch.call("storage_offset", (tensor,))?, torch.call("stride", (tensor,))?);
-            torch.call(
-                "set_",
-                (&view, &room.storage, offset, torch.get(tensor, "shape")?, strides),
-            )?;
-            for (flag, set_flag) in [("is_conj", "_set_conj"), ("is_neg", "_set_neg")] {
+    /// `.data` changes the C++ tensor in place, so autograd follows, and the version counter stays.
+    pub fn swap(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+        replacement: &Bound<'py, PyAny>,
+    ) -> PyResult<()> {
+        self.set_data.call1((tensor, replacement)).map(drop)
+    }
+
+    /// A tensor that is to `storage` what `tensor` is to its own.
+    pub fn same_view(
+        &mut self,
+        torch: &Torch<'py>,
+        tensor: &Bound<'py, PyAny>,
+        storage: &Bound<'py, PyAny>,
+        device: Place,
+    ) -> PyResult<Bound<'py, PyAny>> {
+        let is_named =
+            self.has_names.as_ref().map(|it| it.call1((tensor,))?.is_truthy()).transpose()?;
+        self.replacement(torch, tensor, device, |view| {
+            let [offset, shape, strides] = geometry(torch, tensor)?;
+            torch.call("set_", (&view, storage, offset, shape, strides))?;
+            for (flag, set_flag) in [("is_conj", compat::SET_CONJ), ("is_neg", compat::SET_NEG)] {
                 if torch.call(flag, (tensor,))?.is_truthy()? {
                     torch.native.call_method1(set_flag, (&view, true))?;
                 }
+            }
+            if is_named == Some(true) {
+                torch.call(
+                    "rename_",
+                    (&view, torch.get(tensor, "names")?.cast_into::<PyTuple>()?),
+                )?;
             }
             Ok(view)
         })
     }
 
-    /// `shape` turns an empty tensor of the same dtype, on `device`, into a tensor's replacement.
-    fn rebind(
+    /// `shape` turns an empty tensor of the same dtype, on `device`, into the replacement.
+    pub fn replacement(
         &mut self,
-        aliases: &Aliases<'py>,
-        device: Place,
-        shape: impl Fn(&Bound<'py, PyAny>, Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>,
-    ) -> PyResult<()> {
-        let replacements = aliases.tensors.iter().map(|tensor| {
-            // The replacement passes on its inference flag, which comes from the mode it is made in.
-            let is_inference = self.torch.call("is_inference", (tensor,))?.is_truthy()?;
-            let mode = (is_inference != self.in_inference_mode)
-                .then(|| self.torch.native.call_method1("_InferenceMode", (is_inference,)));
-            let _mode = mode.map(|mode| Entered::new(mode?)).transpose()?;
-            shape(tensor, self.empty_like(tensor, device)?)
-        });
-        let replacements = replacements.collect::<PyResult<Vec<_>>>()?;
-        // `.data` changes the C++ tensor in place, so autograd follows, and the version counter stays.
-        aliases.tensors.iter().zip(replacements).try_for_each(|(tensor, replacement)| {
-            self.set_data.call1((tensor, replacement)).map(drop)
-        })
-    }
-
-    fn empty_like(
-        &mut self,
+        torch: &Torch<'py>,
         tensor: &Bound<'py, PyAny>,
         device: Place,
+        shape: impl FnOnce(Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let dtype = self.torch.get(tensor, "dtype")?;
+        // The replacement passes on its inference flag, which comes from the mode it is made in.
+        let is_inference = torch.call("is_inference", (tensor,))?.is_truthy()?;
+        let differs = is_inference != self.in_inference_mode;
+        let _mode = differs.then(|| torch.inference_mode(is_inference)).transpose()?;
+        let dtype = torch.get(tensor, "dtype")?;
         let options = match self.options.entry((dtype.as_ptr().addr(), device)) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {
-                let device = self.torch.module.call_method1("device", (device,))?;
+                let device = torch.module.call_method1("device", (device,))?;
                 new.insert([("dtype", dtype), ("device", device)].into_py_dict(tensor.py())?)
             }
         };
-        self.empty.call((0,), Some(options))
+        shape(self.empty.call((0,), Some(options))?)
     }
 }
 
-/// Takes released parameters out of an optimizer's state, so that the rest can still be saved.
-pub fn forget_state<'py>(
-    optimizer: &Bound<'py, PyAny>,
-    tombstone: &Bound<'py, PyAny>,
-) -> PyResult<()> {
-    let Some(state) =
-        own_attribute(optimizer, "state").and_then(|state| state.cast_into::<PyDict>().ok())
-    else {
-        return Ok(());
-    };
-    state
-        .keys()
-        .iter()
-        .filter(|key| key.get_type().is(tombstone))
-        .try_for_each(|key| state.del_item(key))
+/// A tensor's offset, shape and strides. Reading them does not release the GIL.
+pub fn geometry<'py>(
+    torch: &Torch<'py>,
+    tensor: &Bound<'py, PyAny>,
+) -> PyResult<[Bound<'py, PyAny>; 3]> {
+    Ok([
+        torch.call("storage_offset", (tensor,))?,
+        torch.get(tensor, "shape")?,
+        torch.call("stride", (tensor,))?,
+    ])
 }

@@ -13,8 +13,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::Torch;
 use super::inspect::{FUNCTION, NODE};
+use super::{Torch, compat};
 use crate::heap::reflect::Getter;
 use crate::heap::{Heap, Node, raw};
 
@@ -47,8 +47,8 @@ pub struct Relays<'py> {
 
 impl<'py> Relays<'py> {
     pub fn if_needed(torch: &Torch<'py>) -> PyResult<Option<Self>> {
-        let function = torch.native.getattr("_FunctionBase")?;
-        Ok(torch.keeps_node_objects()?.then(|| Self { function, nodes_seen: Cell::new(0) }))
+        let function = torch.native.getattr(compat::FUNCTION_BASE)?;
+        Ok(torch.traits.keeps_node_objects.then(|| Self { function, nodes_seen: Cell::new(0) }))
     }
 
     pub fn secure(&self, node: &Bound<'py, PyAny>, next: &[Bound<'py, PyAny>]) -> PyResult<()> {
@@ -67,8 +67,9 @@ impl<'py> Relays<'py> {
     }
 
     fn leg(&self, node: &Bound<'py, PyAny>) -> PyResult<u64> {
-        let number =
-            self.native_class(node)?.call_method1(intern!(node.py(), "_sequence_nr"), (node,))?;
+        let number = self
+            .native_class(node)?
+            .call_method1(intern!(node.py(), compat::SEQUENCE_NUMBER), (node,))?;
         Ok(number.extract::<u64>()? / LEG_NODES)
     }
 

@@ -16,7 +16,7 @@ const WORKSPACE_BYTES: [u64; 4] = [32 * MIB, 8 * MIB + 128 * 1024, 128 * 1024, M
 /// An expandable segment is unmapped in pages of at most this size.
 const PAGE_BYTES: u64 = 20 * MIB;
 /// Below this, the new segment that a survivor needs may be as large as the old.
-pub const WORTH_COMPACTING_BYTES: u64 = 24 * MIB;
+const WORTH_COMPACTING_BYTES: u64 = 24 * MIB;
 
 #[derive(FromPyObject)]
 #[pyo3(from_item_all)]
@@ -145,7 +145,7 @@ pub fn forecast(survey: &Survey<'_>, doomed: &dyn Fn(Node) -> bool) -> PyResult<
     let segments = segments(survey.heap.py())?;
     let dying = buffers_of(survey, "torch")
         .filter(|&(node, buffer)| doomed(node) && !(buffer.place.is_gpu() && segments.is_some()));
-    let mut returned: Amounts = dying.map(|(_, buffer)| (buffer.place, buffer.bytes)).collect();
+    let mut returned: Amounts = dying.flat_map(|(_, buffer)| buffer.amounts()).collect();
 
     let (storages, caution) = (Storages::of(survey), Caution::of(survey));
     let workspaces_go = !caution.captured_graph && !caution.busy_thread;

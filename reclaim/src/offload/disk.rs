@@ -1,6 +1,7 @@
 //! The files that memory is parked in. They have no name, so they vanish with the process.
 
-use std::fs::File;
+use std::fs::{File, Permissions};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
@@ -8,22 +9,48 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rustix::fs::{statfs, statvfs};
 
+use super::packing::PackedLayout;
 use crate::error::ReclaimError;
 use crate::place::MIB;
+use crate::transfer::Sink;
 
 /// Left free, so that the notebook can still be saved.
 const SPARE_BYTES: u64 = 256 * MIB;
 const RAMFS_MAGIC: u64 = 0x8584_58f6;
 
-pub struct Folder(PathBuf);
+/// The files that hold a list of buffers.
+pub struct Files {
+    files: Vec<File>,
+    pub(super) layout: PackedLayout,
+}
 
-impl Folder {
+impl Files {
+    pub fn iter(&self) -> impl Iterator<Item = &File> {
+        self.files.iter()
+    }
+
+    /// The file of the buffer at `index`, and its offset there.
+    pub fn locate(&self, index: usize) -> (&File, usize) {
+        let (bin, offset) = self.layout.offsets[index];
+        (&self.files[bin], offset)
+    }
+
+    pub fn sink(&self, index: usize) -> Sink<'_> {
+        let (file, offset) = self.locate(index);
+        Sink::File { file, offset }
+    }
+}
+
+/// The folder that a move's files go in.
+pub struct DiskStore(PathBuf);
+
+impl DiskStore {
     /// `chosen`, or else the first usual folder that is on a disk and has room.
     pub fn with_room(chosen: Option<&Path>, bytes: u64) -> PyResult<Self> {
         let usual = [std::env::temp_dir(), "/var/tmp".into(), ".".into()];
         let mut problems = Vec::new();
         for path in chosen.map_or(usual.to_vec(), |chosen| vec![chosen.to_owned()]) {
-            match check(&path, bytes) {
+            match if bytes == 0 { Ok(()) } else { check(&path, bytes) } {
                 Ok(()) => return Ok(Self(path)),
                 Err(problem) => problems.push(format!("{} {problem}", path.display())),
             }
@@ -45,17 +72,21 @@ impl Folder {
         }
     }
 
-    /// A file that only this user can read.
-    pub fn file(&self) -> PyResult<File> {
-        use std::os::unix::fs::PermissionsExt;
-        let private =
-            |file: File| file.set_permissions(PermissionsExt::from_mode(0o600)).map(|()| file);
-        tempfile::tempfile_in(&self.0).and_then(private).map_err(|error| {
-            ReclaimError::new_err(format!(
-                "nothing was moved, because no file could be made in {}: {error}",
+    /// Files of their full length, which only this user can read.
+    pub fn files(&self, sizes: &[usize], alignment: usize) -> PyResult<Files> {
+        let layout = PackedLayout::new(sizes, alignment);
+        let file = |&bytes: &usize| {
+            let file = tempfile::tempfile_in(&self.0)?;
+            file.set_permissions(Permissions::from_mode(0o600))?;
+            file.set_len(bytes as u64).map(|()| file)
+        };
+        match layout.bin_sizes.iter().map(file).collect() {
+            Ok(files) => Ok(Files { files, layout }),
+            Err(error) => Err(ReclaimError::new_err(format!(
+                "nothing was moved, because no file could be made in {} ({error}). Free some disk space, or choose another folder",
                 self.0.display()
-            ))
-        })
+            ))),
+        }
     }
 }
 

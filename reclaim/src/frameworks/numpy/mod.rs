@@ -1,16 +1,19 @@
 //! NumPy arrays, which the collector does not look into.
 
+mod handler;
+mod mover;
+
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 
-use super::{BoxedInspector, Framework, Registration};
+use super::{BoxedInspector, Framework, Mover, Registration};
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
-use crate::place::Place;
-use crate::transfer::{Residence, arrays, away::PARKED};
+use crate::offload::overlay;
+use crate::place::{Offload, Place};
 
-pub const ARRAY: Kind = "numpy array";
+const ARRAY: Kind = "numpy array";
 static BASE: Link = Link { label: "", native: false };
 static ELEMENT: Link = Link { label: "[…]", native: false };
 /// Asking for an address costs a microsecond, and counting a small array twice does no harm.
@@ -33,14 +36,16 @@ impl Framework for NumPy {
             flat: Getter::new(&array, "flat")?,
             interface: Getter::new(&array, "__array_interface__")?,
             array: array.cast_into()?,
-            residence: Residence::now(),
         })))
+    }
+
+    fn mover(&self) -> Option<&'static dyn Mover> {
+        Some(&mover::ArrayMover)
     }
 }
 
 struct Arrays<'py> {
     array: Bound<'py, PyType>,
-    residence: Residence,
     base: Getter<'py>,
     nbytes: Getter<'py>,
     dtype: Getter<'py>,
@@ -70,13 +75,8 @@ impl<'py> Inspector<'py> for Arrays<'py> {
         } else {
             (0, bytes)
         };
-        let away = (!borrowed && arrays::is_parked(address)).then_some(PARKED);
-        let place = if borrowed || away.is_some() {
-            self.residence.of(address, bytes)
-        } else {
-            Place::Host
-        };
-        found.buffer(Buffer { borrowed, away, ..Buffer::new(place, address, bytes) });
+        let offload = (!borrowed && overlay::is_parked(address)).then_some(Offload::Parked);
+        found.buffer(Buffer { borrowed, offload, ..Buffer::new(Place::Host, address, bytes) });
 
         let dtype = self.dtype.get(array)?;
         if !borrowed && dtype.getattr(intern!(array.py(), "hasobject"))?.is_truthy()? {
