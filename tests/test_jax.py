@@ -13,6 +13,7 @@ pytestmark = pytest.mark.skipif(not find_spec("jax"), reason="needs the framewor
 def book(book):
     book.run("""
         import jax, jax.numpy as jnp, numpy as np
+        jax.clear_caches()
         def ones(mib):
             return jnp.ones(mib << 18, device=jax.devices("cpu")[0]).block_until_ready()
         def large_arrays():
@@ -88,3 +89,56 @@ def test_compiled_code_stays_while_its_arrays_are_wanted(book):
         apply(1.0), reclaim.free_all(), apply(1.0);
     """)
     assert book["traces"] == [1]
+
+
+def test_no_other_function_is_traced_again(book):
+    book.run("""
+        class Model:
+            def __init__(self):
+                self.weights = ones(8)
+        scale, traces = 2.0, []
+        predict = jax.jit(lambda x: traces.append(1) or x * scale)
+        apply = jax.jit(lambda model, x: (model.weights * x).sum(), static_argnums=0)
+        predict(1.0), jax.grad(predict)(1.0), apply(Model(), 1.0).block_until_ready()
+        scale = 10.0
+        reclaim.free_all();
+    """)
+    assert book["large_arrays()"] == 0
+    assert book["float(predict(1.0)), float(jax.grad(predict)(1.0)), traces"] == (2, 2, [1])
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "table = ones(8)\napply = jax.jit(lambda _: table[0] * scale)\nargument = 0\n"
+        "apply(0)\ndel table",
+        "argument = Model(0)\napply(argument), apply(Model(8));",
+        "Model.__eq__, Model.__hash__ = lambda *_: True, lambda _: 0\n"
+        "apply(Model(8))\nargument = Model(0)",
+    ],
+)
+def test_a_trace_that_can_still_be_used_stays_and_is_named(book, cell):
+    book.run("""
+        class Model:
+            def __init__(self, mib):
+                self.weights = ones(mib)
+        scale = 2.0
+        apply = jax.jit(lambda model: jnp.asarray(scale), static_argnums=0)
+    """)
+    book.run(cell)
+    book.run("scale = 10.0\nreport = reclaim.free_all()")
+    assert book["float(apply(argument))"] == 2
+    assert "jax.jit's caches" not in [item.name for item in book["report.dropped"]]
+    assert "clear_cache()" in held(book)["jax.jit's caches"].advice
+
+
+def test_a_scope_frees_a_model_that_was_a_static_argument(book):
+    book.run("""
+        class Model:
+            def __init__(self):
+                self.weights = ones(8)
+        with reclaim.scope():
+            model = Model()
+            jax.jit(lambda model: model.weights.sum(), static_argnums=0)(model).block_until_ready()
+    """)
+    assert book["large_arrays()"] == 0

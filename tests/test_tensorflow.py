@@ -148,3 +148,14 @@ def test_tensorflow_reads_the_settings_that_we_make():
     # A CPU build leaves out the code that reads this one, and keeps the advice to set it.
     (allocator,) = (setting for setting in settings.split() if setting.startswith("TF_GPU_"))
     assert library.find(f"'{allocator}'".encode()) >= 0
+
+
+def test_a_failed_copy_to_the_gpu_is_out_of_memory():
+    run("""
+        @reclaim.retry_on_oom(batch_size=2)
+        def step(batch_size):
+            if batch_size > 1:
+                raise tf.errors.InternalError(None, None, "Dst tensor is not initialized.")
+            return batch_size
+        assert step() == 1
+    """)

@@ -5,11 +5,9 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 
 use super::{BoxedInspector, Framework, GrowthSettings, Registration, Usage, loaded};
-use crate::heap::reflect::{Getter, in_package};
+use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern};
-use crate::notebook::{Role, Slot};
 use crate::place::Place;
-use crate::survey::Survey;
 
 const ARRAY: Kind = "jax array";
 static SHARD: Link = Link { label: " -> shards", native: true };
@@ -45,23 +43,6 @@ impl Framework for Jax {
             cached_bytes: gpu.arena_bytes.saturating_sub(gpu.live_bytes),
         };
         Ok(gpus(py)?.into_iter().map(usage).collect())
-    }
-
-    /// Tracing keeps the arrays that a function closed over. Emptying the caches costs a
-    /// recompilation, so they go only if they hold memory that nothing else wants.
-    fn adopt_caches(&self, survey: &mut Survey<'_>) -> PyResult<()> {
-        if survey.has_busy_thread() {
-            return Ok(());
-        }
-        let jax = loaded(survey.heap.py(), "jax")?;
-        for holder in &mut survey.holders {
-            if holder.role == Role::Library && in_package(&holder.name, "jax") {
-                holder.slots.push(Slot::method(jax.clone().into_any(), "clear_caches"));
-                holder.role = Role::Hidden;
-                holder.name = "jax.jit's caches".into();
-            }
-        }
-        Ok(())
     }
 
     fn hoards(&self, py: Python<'_>) -> PyResult<bool> {

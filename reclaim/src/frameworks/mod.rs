@@ -22,7 +22,9 @@ use crate::place::{Amounts, Place};
 use crate::report::Report;
 use crate::survey::{Holder, Survey};
 pub use common::changes::{Contents, Mover, ReleaseRequest, Releaser, Selected, Taken};
+pub use common::constants::is_constant;
 pub use common::counts::{Gauge, Overhead, Usage, usages};
+pub use common::errors::is_out_of_memory;
 pub use common::growth::{GrowthSettings, Setting, hoarders};
 pub use common::notes::Notes;
 

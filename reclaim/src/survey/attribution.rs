@@ -4,11 +4,10 @@ use fixedbitset::FixedBitSet;
 
 use rustc_hash::FxHashMap;
 
-use super::Holder;
-use crate::frameworks::python::MEMOISED;
-use crate::heap::reflect::{class_name, defining_module, definition_text, own_attribute, text};
+use super::{Holder, lru_caches};
+use crate::heap::reflect::{class_name, defining_module, definition_text};
 use crate::heap::{Heap, HolderId, Node, Ownership};
-use crate::notebook::{CELL_RESULT, Role, Slot, is_installed};
+use crate::notebook::{CELL_RESULT, Role};
 
 pub fn attribute<'py>(
     heap: &Heap<'py>,
@@ -22,7 +21,7 @@ pub fn attribute<'py>(
     });
 
     let mut private = FixedBitSet::with_capacity(heap.len());
-    caches.extend(library_caches(heap, holders));
+    caches.extend(lru_caches::of_modules(heap, holders));
     private.extend(caches.iter().flat_map(Holder::nodes).map(|node| node as usize));
     for module in holders.iter_mut().filter(|holder| holder.role == Role::Library) {
         private.extend(definitions(heap, module).into_iter().map(|node| node as usize));
@@ -87,30 +86,4 @@ fn definitions(heap: &Heap<'_>, module: &mut Holder<'_>) -> Vec<Node> {
         }
     }
     found
-}
-
-/// The `lru_cache`s that installed libraries put on their own functions. These refill themselves.
-fn library_caches<'py>(heap: &Heap<'py>, holders: &[Holder<'py>]) -> Vec<Holder<'py>> {
-    let mut reach_by_module: FxHashMap<String, Option<FixedBitSet>> = FxHashMap::default();
-    let caches = heap.all(MEMOISED).filter(|&node| heap.matters(node)).filter_map(|node| {
-        let function = heap.object(node);
-        let module = text(&own_attribute(function, "__module__")?)?;
-        // A user who memoises a library's function gets the same `__module__`, but the library
-        // cannot reach that cache.
-        let reach = reach_by_module.entry(module.clone()).or_insert_with(|| {
-            let owner = holders
-                .iter()
-                .find(|holder| holder.role == Role::Library && holder.name == module)?;
-            is_installed(heap.py(), &module).then(|| heap.reach(owner.nodes(), |_| true))
-        });
-        reach.as_ref().filter(|reach| reach.contains(node as usize))?;
-        let name =
-            own_attribute(function, "__qualname__").as_ref().and_then(text).unwrap_or_default();
-        let package = module.split('.').next()?;
-        let mut cache = Holder::new(Role::Hidden, format!("{package}'s cache of {name}"));
-        cache.add(node, None);
-        cache.slots.push(Slot::method(function.clone(), "cache_clear"));
-        Some(cache)
-    });
-    caches.collect()
 }

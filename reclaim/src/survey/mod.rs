@@ -4,6 +4,7 @@ mod attribution;
 mod classes;
 mod names;
 mod passed;
+pub mod lru_caches;
 mod rows;
 mod threads;
 
