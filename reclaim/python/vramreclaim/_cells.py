@@ -8,10 +8,12 @@ from typing import Any
 from IPython.core.error import UsageError
 from IPython.display import display
 
+from reclaim import Report, _core
 
-def run_in_place(shell: Any, cell: str) -> None:
+
+def run_in_scope(shell: Any, cell: str, keep: list[str] | None) -> Report | None:
     """Runs ``cell`` among the user's names. A last expression is displayed, but not kept in
-    ``Out``, where it would hold the memory that the caller is about to free."""
+    ``Out``, where it would hold the memory that the scope is about to free."""
     source = shell.transform_cell(cell)
     filename = shell.compile.cache(source)
     module = shell.transform_ast(shell.compile.ast_parse(source, filename))
@@ -29,7 +31,10 @@ def run_in_place(shell: Any, cell: str) -> None:
     if module.body and isinstance(module.body[-1], ast.Expr):
         last = module.body.pop().value
     statements, expression = compiled(module, "exec"), compiled(ast.Expression(last), "eval")
-    exec(statements, shell.user_global_ns, shell.user_ns)
-    value = eval(expression, shell.user_global_ns, shell.user_ns)
-    if value is not None and not source.rstrip().endswith(";"):
-        display(value)  # type: ignore[no-untyped-call]
+    with _core.cell_scope(keep, [statements, expression]) as block:
+        exec(statements, shell.user_global_ns, shell.user_ns)
+        value = eval(expression, shell.user_global_ns, shell.user_ns)
+        if value is not None and not source.rstrip().endswith(";"):
+            display(value)  # type: ignore[no-untyped-call]
+        del value
+    return block.report

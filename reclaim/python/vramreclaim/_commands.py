@@ -5,7 +5,7 @@ from IPython.core.getipython import get_ipython
 import reclaim
 from reclaim import _core
 from vramreclaim import _syntax
-from vramreclaim._cells import run_in_place
+from vramreclaim._cells import run_in_scope
 from vramreclaim._syntax import VARIABLE, Argument, subcommand
 
 NAMES = Argument("names", nargs="+", metavar=VARIABLE, help="variables")
@@ -65,7 +65,7 @@ def release(names: list[str], dry_run: bool) -> object:
     takes_cell=True,
 )
 def scope(keep: list[str] | None, cell: str) -> object:
-    """Run the cell, then delete the variables that it created.
+    """Run the cell, then delete the tensors and models that it created.
 
     If the cell raises, everything is kept.
 
@@ -73,9 +73,7 @@ def scope(keep: list[str] | None, cell: str) -> object:
       model = build()
       score = evaluate(model)
     """
-    with reclaim.scope(keep) as block:
-        run_in_place(get_ipython(), cell)
-    return block.report
+    return run_in_scope(get_ipython(), cell, keep)
 
 
 @subcommand(

@@ -1,27 +1,23 @@
 //! `track()`: variables for the next `free_all()` to delete.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use itertools::Itertools;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use crate::error::guarded;
-use crate::notebook::{Notebook, Target};
+use crate::notebook::{Bindings, Notebook, Target};
 
-fn tracked() -> MutexGuard<'static, BTreeSet<String>> {
-    static NAMES: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    NAMES.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static TRACKED: Bindings = Bindings::new();
 
 /// Marks variables for the next `free_all()` to delete.
 #[pyfunction]
 #[pyo3(signature = (*targets))]
 pub fn track(targets: &Bound<'_, PyTuple>) -> PyResult<()> {
     guarded(|| {
-        let targets = Target::resolve(&Notebook::current(targets.py())?, targets)?;
+        let notebook = Notebook::current(targets.py())?;
+        let targets = Target::resolve(&notebook, targets)?;
         if let Some(nameless) = targets.iter().find(|target| target.names.is_empty()) {
             let problem = format!(
                 "{} is not the value of any variable, so there is no name to track",
@@ -29,16 +25,24 @@ pub fn track(targets: &Bound<'_, PyTuple>) -> PyResult<()> {
             );
             return Err(PyValueError::new_err(problem));
         }
-        let names = targets.into_iter().flat_map(|target| target.names).collect_vec();
-        tracked().extend(names);
-        Ok(())
+        let mut names = targets.iter().flat_map(|target| &target.names);
+        names.try_for_each(|name| TRACKED.insert(&notebook, name))
     })
 }
 
-pub fn names(_notebook: &Notebook<'_>) -> BTreeSet<String> {
-    tracked().clone()
+/// The tracked variables that have been neither deleted nor assigned since.
+pub fn names(notebook: &Notebook<'_>) -> BTreeSet<String> {
+    TRACKED.names(notebook)
 }
 
 pub fn forget(names: &BTreeSet<String>) {
-    tracked().retain(|name| !names.contains(name));
+    TRACKED.remove(names);
+}
+
+/// Notices an assignment at the end of its cell, before a later value can take the old address.
+pub fn review(py: Python<'_>) -> PyResult<()> {
+    if !TRACKED.is_empty() {
+        TRACKED.names(&Notebook::current(py)?);
+    }
+    Ok(())
 }

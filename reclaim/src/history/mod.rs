@@ -79,6 +79,7 @@ pub fn before_cell(info: &Bound<'_, PyAny>) -> PyResult<()> {
 pub fn after_cell(result: &Bound<'_, PyAny>) -> PyResult<Option<String>> {
     guarded(|| {
         let py = result.py();
+        crate::actions::track::review(py)?;
         let (source, identity) = identify(&result.getattr(intern!(py, "info"))?)?;
         // IPython announces the end of a blank cell, but not its start.
         let is_outermost = !source.trim().is_empty()

@@ -1,7 +1,11 @@
 //! The user's variables, the shell around them, and every other place that a path can start.
 
+mod binding;
+mod block;
+pub mod bytecode;
 mod caller;
 mod library;
+mod locals;
 mod outputs;
 mod roots;
 mod shell_state;
@@ -9,12 +13,16 @@ mod slot;
 mod targets;
 mod threads;
 
+use itertools::Itertools;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::heap::reflect::{imported, in_package, own_attribute, text};
-pub use caller::Caller;
+use crate::heap::reflect::{function_name, imported, in_package, own_attribute, stack, text};
+pub use binding::Bindings;
+pub use block::Block;
+use caller::Caller;
 pub use library::{is_installed, is_standard};
+pub use locals::{Deletion, bound_locals, delete_locals};
 pub use roots::{Entry, Role, Root, Roots};
 pub use shell_state::{CELL_RESULT, LAST_TRACEBACK};
 pub use slot::Slot;
@@ -22,28 +30,53 @@ pub use targets::{Target, split_names};
 pub use threads::OtherThreads;
 
 const SHELL_PACKAGES: [&str; 3] = ["IPython", "ipykernel", "google.colab"];
+/// Ends the name of a notebook variable while a running script has another of that name.
+const SHADOWED: &str = " (in the notebook)";
 
 #[derive(Clone)]
 pub struct Notebook<'py> {
     pub shell: Option<Bound<'py, PyAny>>,
     /// The shell's user namespace or, in a script, the caller's globals.
     pub names: Bound<'py, PyDict>,
+    /// The globals of a caller that the shell is running apart from the cells, as with `%run`.
+    script: Option<Bound<'py, PyDict>>,
 }
 
 impl<'py> Notebook<'py> {
     pub fn current(py: Python<'py>) -> PyResult<Self> {
+        Self::seen_from(py, py.import("sys")?.call_method0("_getframe").ok().as_ref())
+    }
+
+    /// There is no `frame` when the interpreter itself calls us, as from `atexit`.
+    pub fn seen_from(py: Python<'py>, frame: Option<&Bound<'py, PyAny>>) -> PyResult<Self> {
         let shell = imported(py, "IPython.core.interactiveshell")
             .and_then(|module| {
                 own_attribute(&module, "InteractiveShell")?.getattr("_instance").ok()
             })
             .filter(|shell| !shell.is_none());
-        let names = match (&shell, py.import("sys")?.call_method0("_getframe")) {
+        let names = match (&shell, frame) {
             (Some(shell), _) => shell.getattr("user_ns")?,
-            (None, Ok(caller)) => caller.getattr("f_globals")?,
-            // Called by the interpreter itself, as from `atexit`.
-            (None, Err(_)) => py.import("__main__")?.dict().into_any(),
+            (None, Some(frame)) => frame.getattr("f_globals")?,
+            (None, None) => py.import("__main__")?.dict().into_any(),
         };
-        Ok(Self { shell, names: names.cast_into()? })
+        let mut script = None;
+        if let Some(frame) = frame {
+            let globals = frame.getattr("f_globals")?;
+            if !globals.is(&names) && is_script(frame)? {
+                script = Some(globals.cast_into()?);
+            }
+        }
+        Ok(Self { shell, names: names.cast_into()?, script })
+    }
+
+    /// Where a name is looked for, in order.
+    pub fn namespaces(&self) -> impl Iterator<Item = &Bound<'py, PyDict>> {
+        self.script.iter().chain([&self.names])
+    }
+
+    /// Where the caller's assignments go.
+    pub fn innermost_namespace(&self) -> &Bound<'py, PyDict> {
+        self.script.as_ref().unwrap_or(&self.names)
     }
 
     /// What the shell itself has put among the user's names.
@@ -51,17 +84,16 @@ impl<'py> Notebook<'py> {
         self.shell.as_ref()?.getattr("user_ns_hidden").ok()?.cast_into().ok()
     }
 
-    pub fn is_shells_name(&self, name: &str) -> bool {
-        let hidden = self.hidden_names().and_then(|hidden| hidden.get_item(name).ok()?);
-        hidden
-            .zip(self.names.get_item(name).ok().flatten())
-            .is_some_and(|(hidden, value)| hidden.is(value))
+    /// The variables that the caller can name.
+    pub fn variables(&self) -> Vec<(String, Bound<'py, PyAny>)> {
+        let all = self.namespaces().flat_map(|namespace| self.variables_in(namespace));
+        all.unique_by(|(name, _)| name.clone()).collect()
     }
 
-    /// The user's variables: everything in the namespace but the output history.
-    pub fn variables(&self) -> Vec<(String, Bound<'py, PyAny>)> {
+    /// Everything in one namespace but the output history.
+    pub fn variables_in(&self, namespace: &Bound<'py, PyDict>) -> Vec<(String, Bound<'py, PyAny>)> {
         let hidden = self.hidden_names();
-        let named = self.names.iter().filter_map(|(name, value)| Some((text(&name)?, value)));
+        let named = namespace.iter().filter_map(|(name, value)| Some((text(&name)?, value)));
         named.filter(|(name, value)| !outputs::is_history(hidden.as_ref(), name, value)).collect()
     }
 
@@ -71,6 +103,7 @@ impl<'py> Notebook<'py> {
 
     /// The line that would run `action` on these variables, in the form that fits the caller.
     pub fn command(&self, action: &str, names: &[&str]) -> String {
+        let names = names.iter().map(|name| name.trim_end_matches(SHADOWED)).unique().collect_vec();
         match self.shell {
             Some(_) => format!("%vram {action} {}", names.join(" ")),
             None => format!("reclaim.{action}(\"{}\")", names.join("\", \"")),
@@ -80,4 +113,17 @@ impl<'py> Notebook<'py> {
 
 fn is_shell_module(name: &str) -> bool {
     SHELL_PACKAGES.iter().any(|package| in_package(name, package))
+}
+
+/// Whether `frame` runs a file's top level or a main program's function, on the shell's behalf.
+fn is_script(frame: &Bound<'_, PyAny>) -> PyResult<bool> {
+    if function_name(frame)? != "<module>" && module_of(frame)? != "__main__" {
+        return Ok(false);
+    }
+    Ok(stack(frame.clone()).any(|outer| module_of(&outer).is_ok_and(|it| is_shell_module(&it))))
+}
+
+fn module_of(frame: &Bound<'_, PyAny>) -> PyResult<String> {
+    let name = frame.getattr("f_globals")?.cast_into::<PyDict>()?.get_item("__name__")?;
+    Ok(name.as_ref().and_then(text).unwrap_or_default())
 }

@@ -2,8 +2,9 @@
 
 use pyo3::prelude::*;
 use pyo3::types::PyString;
+use rustc_hash::FxHashMap;
 
-use super::{Notebook, Slot, library, shell_state, threads};
+use super::{Notebook, SHADOWED, Slot, library, shell_state, threads};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
@@ -83,24 +84,36 @@ pub struct Roots<'py> {
 
 impl<'py> Roots<'py> {
     pub fn gather(notebook: &Notebook<'py>, with_libraries: bool) -> PyResult<Self> {
-        let py = notebook.names.py();
         let mut this = Self::default();
-        this.boundaries.push(notebook.names.clone().into_any());
-        for (name, value) in notebook.variables() {
-            let mut root = Root::new(Role::Variable, &name);
-            root.slots.push(Slot::item(
-                &notebook.names,
-                PyString::new(py, &name).into_any(),
-                &value,
-                None,
-            ));
-            root.add(value, None);
-            this.roots.push(root);
-        }
+        this.add_variables(notebook);
         shell_state::gather(notebook, &mut this)?;
         threads::gather(notebook, &mut this)?;
         library::gather(notebook, &mut this, with_libraries)?;
         this.roots.retain(|root| with_libraries || root.role != Role::Library);
         Ok(this)
+    }
+
+    /// `%run` copies a script's variables into the notebook, and the two copies go together.
+    fn add_variables(&mut self, notebook: &Notebook<'py>) {
+        let mut positions: FxHashMap<String, usize> = FxHashMap::default();
+        for namespace in notebook.namespaces() {
+            self.boundaries.push(namespace.clone().into_any());
+            for (mut name, value) in notebook.variables_in(namespace) {
+                let key = PyString::new(namespace.py(), &name).into_any();
+                let slot = Slot::item(namespace, key, &value, None);
+                match positions.get(&name).map(|&at| &mut self.roots[at]) {
+                    Some(namesake) if namesake.entries[0].object.is(&value) => {
+                        namesake.slots.push(slot);
+                        continue;
+                    }
+                    Some(_) => name += SHADOWED,
+                    None => _ = positions.insert(name.clone(), self.roots.len()),
+                }
+                let mut root = Root::new(Role::Variable, name);
+                root.slots.push(slot);
+                root.add(value, None);
+                self.roots.push(root);
+            }
+        }
     }
 }

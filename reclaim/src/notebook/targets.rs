@@ -27,7 +27,7 @@ impl<'py> Target<'py> {
         let (variables, caller) = (notebook.variables(), Caller::current(notebook));
         let mut targets = Vec::new();
         for argument in arguments {
-            let Some(typed) = typed_names(&argument) else {
+            let Some(typed) = text(&argument) else {
                 if argument.is_none()
                     || argument.is_instance_of::<PyInt>()
                     || argument.is_instance_of::<PyFloat>()
@@ -37,7 +37,14 @@ impl<'py> Target<'py> {
                          If you have already set that variable to None, run free_all()"
                     )));
                 }
-                targets.push(Self::itself(argument, &variables));
+                let target = Self::itself(argument, &variables);
+                if target.names.is_empty() && is_list_of_strings(&target.object) {
+                    return Err(PyTypeError::new_err(
+                        "a list of strings is not a list of names, so nothing was changed. Pass \
+                         names one by one, as in release(*names), or in one string",
+                    ));
+                }
+                targets.push(target);
                 continue;
             };
             if split_names(&typed).next().is_none() {
@@ -51,7 +58,7 @@ impl<'py> Target<'py> {
                 let own =
                     caller.as_ref().map(|caller| caller.own_variable(name)).transpose()?.flatten();
                 targets.push(match own.filter(|own| global.is_none_or(|global| !own.is(global))) {
-                    Some(own) => Self { object: own, names: Vec::new(), passed_itself: true },
+                    Some(own) => Self::nameless(own),
                     None => {
                         let object = global.ok_or_else(|| unknown(name, &variables))?.clone();
                         Self { object, names: vec![name.to_owned()], passed_itself: false }
@@ -60,6 +67,11 @@ impl<'py> Target<'py> {
             }
         }
         Ok(targets)
+    }
+
+    /// An object that is not known by a variable of the notebook's, such as a function's local.
+    pub fn nameless(object: Bound<'py, PyAny>) -> Self {
+        Self { object, names: Vec::new(), passed_itself: true }
     }
 
     fn itself(object: Bound<'py, PyAny>, variables: &[(String, Bound<'py, PyAny>)]) -> Self {
@@ -76,14 +88,10 @@ impl<'py> Target<'py> {
     }
 }
 
-/// A string, or a list or tuple of nothing but strings.
-fn typed_names(argument: &Bound<'_, PyAny>) -> Option<String> {
-    if !argument.is_exact_instance_of::<PyList>() && !argument.is_exact_instance_of::<PyTuple>() {
-        return text(argument);
-    }
-    let names: Vec<String> =
-        argument.try_iter().ok()?.map(|name| text(&name.ok()?)).collect::<Option<_>>()?;
-    (!names.is_empty()).then(|| names.join(" "))
+fn is_list_of_strings(object: &Bound<'_, PyAny>) -> bool {
+    let is_list =
+        object.is_exact_instance_of::<PyList>() || object.is_exact_instance_of::<PyTuple>();
+    is_list && object.extract::<Vec<String>>().is_ok_and(|strings| !strings.is_empty())
 }
 
 /// The names in `model, opt`, `"model" 'opt'` and the like.

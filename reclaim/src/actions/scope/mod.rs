@@ -1,0 +1,225 @@
+//! `with scope():` deletes the variables that its block creates and that hold memory.
+
+mod verdict;
+
+use std::collections::BTreeSet;
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::{PyFloat, PyInt, PyString, PyTuple};
+use rustc_hash::FxHashSet;
+
+use super::free::sweep;
+use super::run::Run;
+use crate::error::guarded;
+use crate::heap::reflect::text;
+use crate::notebook::{
+    Bindings, Block, Deletion, Notebook, Target, bound_locals, delete_locals, split_names,
+};
+use crate::report::Report;
+use verdict::{Origin, Variable, Verdict};
+
+/// What blocks that failed have left behind. When one is run again, these are still its own.
+static LEFT_BY_FAILURE: Bindings = Bindings::new();
+
+/// Deletes the variables made inside it that hold memory, and frees what nothing else reaches.
+#[pyclass(name = "scope", module = "reclaim")]
+#[derive(Default)]
+pub struct Scope {
+    keep: Vec<String>,
+    /// A cell magic's code, which stands for the body of the `with` statement.
+    cell: Vec<Py<PyAny>>,
+    /// More than one if the same object is entered again inside itself.
+    entries: Vec<Entry>,
+    /// What leaving the scope freed.
+    #[pyo3(get)]
+    report: Option<Report>,
+}
+
+/// A scope for `%%vram scope`, whose body is the compiled `parts` of a cell.
+#[pyfunction]
+pub fn cell_scope(keep: Option<Bound<'_, PyAny>>, parts: Vec<Py<PyAny>>) -> PyResult<Scope> {
+    Ok(Scope { cell: parts, ..Scope::new(keep)? })
+}
+
+#[pymethods]
+impl Scope {
+    #[new]
+    #[pyo3(signature = (keep=None))]
+    fn new(keep: Option<Bound<'_, PyAny>>) -> PyResult<Self> {
+        let each =
+            |keep: Bound<'_, PyAny>| keep.try_iter().ok()?.map(|name| text(&name.ok()?)).collect();
+        let typed: Vec<String> = keep
+            .map_or(Some(Vec::new()), |keep| {
+                text(&keep).map(|names| vec![names]).or_else(|| each(keep))
+            })
+            .ok_or_else(|| {
+                PyTypeError::new_err("keep takes names, as in scope(keep=[\"score\"])")
+            })?;
+        let keep = typed.iter().flat_map(|names| split_names(names)).map(str::to_owned).collect();
+        Ok(Self { keep, ..Self::default() })
+    }
+
+    fn __enter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
+        guarded(|| {
+            let py = this.py();
+            let cell: Vec<_> =
+                this.try_borrow()?.cell.iter().map(|part| part.bind(py).clone()).collect();
+            let entry = Entry::new(py, &cell)?;
+            this.try_borrow_mut()?.entries.push(entry);
+            Ok(())
+        })?;
+        Ok(this)
+    }
+
+    fn __exit__(
+        this: &Bound<'_, Self>,
+        error_type: &Bound<'_, PyAny>,
+        _error: &Bound<'_, PyAny>,
+        _traceback: &Bound<'_, PyAny>,
+    ) -> PyResult<()> {
+        guarded(|| {
+            let Some(entry) = this.try_borrow_mut()?.entries.pop() else { return Ok(()) };
+            let keep = this.try_borrow()?.keep.clone();
+            let exit = Exit::new(this.py(), entry)?;
+            if !error_type.is_none() {
+                return exit.remember_failure();
+            }
+            let report =
+                exit.clean_up(&keep).or_else(|error| exit.remember_failure().and(Err(error)));
+            this.try_borrow_mut()?.report = Some(report?);
+            Ok(())
+        })
+    }
+}
+
+/// How things stood when a block began.
+struct Entry {
+    block: Block,
+    /// The address of the frame that runs the block. Holding the frame would hold its locals.
+    frame: Option<usize>,
+    older_globals: FxHashSet<String>,
+    older_locals: FxHashSet<String>,
+    /// What a failed run left, and this block sets anew without reading it.
+    leftovers: BTreeSet<String>,
+}
+
+impl Entry {
+    fn new<'py>(py: Python<'py>, cell: &[Bound<'py, PyAny>]) -> PyResult<Self> {
+        let frame = Block::frame(py)?.filter(|_| cell.is_empty());
+        let notebook = Notebook::seen_from(py, frame.as_ref())?;
+        let (block, locals) = match &frame {
+            Some(frame) => (Block::entered_by(&notebook, frame)?, bound_locals(frame)?),
+            None => (Block::of_cell(&notebook, cell)?, Vec::new()),
+        };
+        let mut globals = notebook.variables_in(notebook.innermost_namespace());
+        // The shell starts with an empty `_`, which `loss, _ = f()` should not count as the user's.
+        globals.retain(|(name, value)| name != "_" || text(value).is_none_or(|it| !it.is_empty()));
+        let mut leftovers = LEFT_BY_FAILURE.names(&notebook);
+        leftovers.retain(|name| block.globals.contains(name) && !block.inputs.contains(name));
+        // A local that only this block assigns can only be from an earlier pass.
+        let is_older =
+            |name: &String| !block.locals.contains(name) || block.outer_locals.contains(name);
+        Ok(Self {
+            frame: frame.map(|frame| frame.as_ptr().addr()),
+            older_globals: globals.into_iter().map(|(name, _)| name).collect(),
+            older_locals: locals.into_iter().map(|(name, _)| name).filter(is_older).collect(),
+            leftovers,
+            block,
+        })
+    }
+}
+
+struct Exit<'py> {
+    entry: Entry,
+    notebook: Notebook<'py>,
+    /// `None` unless the frame that entered the block is the one that leaves it.
+    frame: Option<Bound<'py, PyAny>>,
+}
+
+impl<'py> Exit<'py> {
+    fn new(py: Python<'py>, entry: Entry) -> PyResult<Self> {
+        let frame = Block::frame(py)?;
+        let notebook = Notebook::seen_from(py, frame.as_ref())?;
+        let frame = frame.filter(|frame| Some(frame.as_ptr().addr()) == entry.frame);
+        Ok(Self { entry, notebook, frame })
+    }
+
+    /// The globals that are new, or that the block assigns.
+    fn globals(&self) -> Vec<Variable<'py>> {
+        let (entry, untouched) = (&self.entry, LEFT_BY_FAILURE.names(&self.notebook));
+        let describe = |(name, value): (String, _)| {
+            let was_replaced = entry.leftovers.contains(&name) && !untouched.contains(&name);
+            let is_new = was_replaced || !entry.older_globals.contains(&name);
+            let origin = Origin::new(entry.block.globals.contains(&name), is_new)?;
+            Some(Variable { name, value, origin, is_local: false })
+        };
+        let globals = self.notebook.variables_in(self.notebook.innermost_namespace());
+        globals.into_iter().filter_map(describe).collect()
+    }
+
+    fn locals(&self) -> PyResult<Vec<Variable<'py>>> {
+        let describe = |(name, value): (String, _)| {
+            let is_new = !self.entry.older_locals.contains(&name);
+            let origin = Origin::new(self.entry.block.locals.contains(&name), is_new)?;
+            Some(Variable { name, value, origin, is_local: true })
+        };
+        let locals = self.frame.as_ref().map(bound_locals).transpose()?;
+        Ok(locals.into_iter().flatten().filter_map(describe).collect())
+    }
+
+    fn remember_failure(&self) -> PyResult<()> {
+        let is_its_own = |it: &Variable<'_>| it.origin == Origin::Block && !is_shared(&it.value);
+        let mut created = self.globals().into_iter().filter(is_its_own);
+        created.try_for_each(|variable| LEFT_BY_FAILURE.insert(&self.notebook, &variable.name))
+    }
+
+    fn clean_up(&self, keep: &[String]) -> PyResult<Report> {
+        let kept = self.kept(keep)?;
+        let mut run = Run::begin(self.notebook.clone(), false)?;
+        if run.is_halted() {
+            return run.finish();
+        }
+        let mut variables = self.globals();
+        variables.extend(self.locals()?);
+        variables.retain(|variable| !keep.contains(&variable.name));
+        let Verdict { globals, locals } =
+            Verdict::reach(&mut run, &self.entry.block, self.frame.as_ref(), variables, kept)?;
+
+        if let Some(frame) = &self.frame
+            && delete_locals(frame, &locals)? == Deletion::OnReturn
+        {
+            let names = locals.join(", ");
+            run.notes.add(format!("Python keeps the memory of {names} until the function returns"));
+        }
+        // The traceback of the run that failed holds that run's memory, and none of this one's.
+        let only_theirs = self.entry.leftovers.is_empty();
+        sweep(&mut run, &|name| globals.contains(name), only_theirs)?;
+        run.finish()
+    }
+
+    /// Fails on a misspelt name, which would lose the very result that it was meant to save.
+    fn kept(&self, keep: &[String]) -> PyResult<Vec<Target<'py>>> {
+        let locals = self.frame.as_ref().map(bound_locals).transpose()?.unwrap_or_default();
+        let mut kept = Vec::new();
+        for name in keep {
+            match locals.iter().find(|(local, _)| local == name) {
+                Some((_, value)) => kept.push(Target::nameless(value.clone())),
+                None => {
+                    let name = PyString::new(self.notebook.names.py(), name).into_any();
+                    kept.extend(Target::resolve(&self.notebook, [name])?);
+                }
+            }
+        }
+        Ok(kept)
+    }
+}
+
+/// Whether assigning such a value again may give the very same object, and so go unnoticed.
+fn is_shared(value: &Bound<'_, PyAny>) -> bool {
+    value.is_none()
+        || value.is_instance_of::<PyInt>()
+        || value.is_instance_of::<PyFloat>()
+        || value.is_instance_of::<PyString>()
+        || value.cast::<PyTuple>().is_ok_and(|tuple| tuple.is_empty())
+}
