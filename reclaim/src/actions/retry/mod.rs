@@ -1,19 +1,22 @@
 //! `retry_on_oom`: halves the batch until it fits.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+mod inputs;
 
+use itertools::Itertools;
+use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
-use rustc_hash::FxHashMap;
 
 use super::collect::Collection;
-use super::oom::is_out_of_memory;
+use super::free::sweep;
 use super::run::Run;
-use crate::error::guarded;
+use crate::error::{ReclaimError, guarded, survivable};
+use crate::frameworks::is_out_of_memory;
 use crate::heap::reflect::text;
 use crate::notebook::Notebook;
+use inputs::Inputs;
 
 const USUAL_PARAMETER: &str = "batch_size";
 
@@ -85,8 +88,8 @@ impl Policy {
 
 #[derive(Default)]
 struct Memory {
-    /// For each size that was asked for, the one that fitted.
-    fitted: FxHashMap<u64, u64>,
+    /// The size that fitted when the caller left the choice to us.
+    fitted: Option<u64>,
     last: Option<u64>,
 }
 
@@ -106,47 +109,68 @@ impl Retrying {
         arguments: &Bound<'py, PyTuple>,
         keywords: Option<&Bound<'py, PyDict>>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, parameter) = (arguments.py(), &self.policy.parameter);
+        let (py, Policy { parameter, floor, .. }) = (arguments.py(), &self.policy);
         let call = self.signature.bind(py).call_method("bind_partial", arguments, keywords)?;
-        let asked = self.first_size(&call)?;
-        let mut size = self.memory().fitted.get(&asked).copied().unwrap_or(asked);
+        let given = call.getattr("arguments")?.cast_into::<PyDict>()?;
+        // The caller may step through its data by the size it passed, so that is always tried.
+        let passed =
+            given.get_item(parameter)?.map(|size| positive(&size, parameter)).transpose()?;
+        let fitted = self.memory.lock().fitted;
+        let mut size = passed.or(fitted).map_or_else(|| self.first_size(&call), Ok)?;
+        let (inputs, mut has_swept) = (Inputs::before_call(self.function.bind(py), &call)?, false);
         loop {
             call.getattr("arguments")?.set_item(parameter, size)?;
-            let (arguments, keywords) = (
-                call.getattr("args")?.cast_into::<PyTuple>()?,
-                call.getattr("kwargs")?.cast_into::<PyDict>()?,
-            );
-            match self.function.bind(py).call(arguments, Some(&keywords)) {
+            let error = match self.attempt(&call) {
                 Ok(result) => {
-                    let mut memory = self.memory();
-                    memory.fitted.insert(asked, size);
+                    let mut memory = self.memory.lock();
                     memory.last = Some(size);
+                    if passed.is_none() {
+                        memory.fitted = Some(size);
+                    }
                     return Ok(result);
                 }
-                Err(error) if size <= self.policy.floor || !is_out_of_memory(error.value(py)) => {
-                    return Err(error);
-                }
-                // The error's frames are all that still holds the failed attempt.
-                Err(error) => drop(error),
+                Err(error) if is_out_of_memory(error.value(py)) => error,
+                Err(error) => return Err(error),
+            };
+            let may_sweep = !has_swept && has_earlier_traceback(py)?;
+            if size <= *floor && !may_sweep {
+                return Err(error);
             }
-            guarded(|| {
-                Collection::full(py)?.run()?;
-                Run::begin(Notebook::current(py)?, false)?.trim()
-            })?;
-            let smaller = (size / 2).max(self.policy.floor);
+            if let Some(input) = guarded(|| inputs.used_up())? {
+                let refusal = ReclaimError::new_err(format!(
+                    "out of memory at {parameter}={size}, and not tried again: the failed attempt \
+                     may have used up part of {input}, and those items would be lost. Pass a list \
+                     that the function leaves as it is, or make the iterator inside the function"
+                ));
+                refusal.set_cause(py, Some(error));
+                return Err(refusal);
+            }
+            // The error's frames are all that still holds the failed attempt.
+            let last_error = (size <= *floor).then_some(error);
+            let dropped = guarded(|| make_room(py, may_sweep))?;
+            has_swept = true;
+            let failure = format!("Out of memory at {parameter}={size}");
+            let remedy = match (dropped, last_error) {
+                (Some(dropped), _) => format!("dropped {dropped}, and trying again"),
+                (None, Some(error)) => return Err(error),
+                (None, None) => {
+                    size = (size / 2).max(*floor);
+                    let whose = if passed.is_some() { ", less than the caller passed" } else { "" };
+                    format!("trying {size}{whose}")
+                }
+            };
             let message = format!(
-                "Out of memory at {parameter}={size}; trying {smaller}. Nothing was rolled back: \
-                 any steps and gradients of the failed attempt still count.\n"
+                "{failure}; {remedy}. Nothing was rolled back: any steps and gradients of the \
+                 failed attempt still count.\n"
             );
             py.import("sys")?.getattr("stderr")?.call_method1("write", (message,))?;
-            size = smaller;
         }
     }
 
     /// The size of the last call that succeeded.
     #[getter]
     fn batch_size(&self) -> Option<u64> {
-        self.memory().last
+        self.memory.lock().last
     }
 
     fn __get__<'py>(
@@ -169,23 +193,41 @@ impl Retrying {
 }
 
 impl Retrying {
-    fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    fn attempt<'py>(&self, call: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let arguments = call.getattr("args")?.cast_into::<PyTuple>()?;
+        let keywords = call.getattr("kwargs")?.cast_into::<PyDict>()?;
+        self.function.bind(call.py()).call(arguments, Some(&keywords))
     }
 
-    /// The caller's size, or else the decorator's, or else the function's default.
+    /// The decorator's size, or else the function's default.
     fn first_size(&self, call: &Bound<'_, PyAny>) -> PyResult<u64> {
-        let parameter = &self.policy.parameter;
-        let given = || call.getattr("arguments")?.get_item(parameter);
-        if let (Err(_), Some(size)) = (given(), self.policy.first_size) {
-            return Ok(size);
+        let Policy { parameter, first_size, .. } = &self.policy;
+        if let Some(size) = first_size {
+            return Ok(*size);
         }
         call.call_method0("apply_defaults")?;
-        let missing = |_| {
+        let default = call.getattr("arguments")?.get_item(parameter).map_err(|_| {
             PyTypeError::new_err(format!(
                 "pass {parameter}, or give retry_on_oom a batch_size to start from"
             ))
-        };
-        positive(&given().map_err(missing)?, parameter)
+        })?;
+        positive(&default, parameter)
     }
+}
+
+fn has_earlier_traceback(py: Python<'_>) -> PyResult<bool> {
+    Ok(py.import("sys")?.getattr_opt("last_value")?.is_some_and(|error| !error.is_none()))
+}
+
+/// Frees the failed attempt. With `may_sweep` it drops hidden references too, and names them.
+fn make_room(py: Python<'_>, may_sweep: bool) -> PyResult<Option<String>> {
+    Collection::full(py)?.run()?;
+    let mut run = Run::begin(Notebook::current(py)?, false)?;
+    if may_sweep && !run.is_halted() {
+        // With no room for a walk, a smaller batch is still worth trying.
+        _ = survivable(py, sweep(&mut run, &|_| false, false))?;
+    }
+    run.trim()?;
+    let names = run.report.dropped.iter().map(|item| item.name.as_str()).unique().collect_vec();
+    Ok((!names.is_empty()).then(|| names.join(", ")))
 }
