@@ -23,6 +23,10 @@ def load_extension():
     shell = InteractiveShell.instance(user_module=__import__("__main__"))
     shell.run_line_magic("load_ext", "vramreclaim")
 
+def load_with_pools():
+    load_extension()
+    reclaim.allow_growth()
+
 def own_bytes():
     gpu = reclaim.status().gpus[0]
     if gpu.native_bytes is None:
@@ -61,7 +65,7 @@ def run(code, *needs):
 def test_four_frameworks_in_one_kernel():
     run(
         """
-        load_extension()
+        load_with_pools()
         import cupy, jax.numpy as jnp, numpy, torch
         from numba import cuda
         vars(numpy).setdefault("row_stack", numpy.vstack)  # numba-cuda 0.30 on NumPy 2.5
@@ -106,7 +110,7 @@ def test_four_frameworks_in_one_kernel():
 def test_memory_shared_between_frameworks_counts_once():
     run(
         """
-        load_extension()
+        load_with_pools()
         import cupy, jax.numpy as jnp, torch
         from numba import cuda
         t = torch.ones(64 * MiB, device="cuda")
@@ -148,7 +152,19 @@ def test_jax_alone_ends_at_the_bare_context():
     assert report.freed_bytes >= 4 * GiB
     assert not reclaim.allow_growth().too_late
     """
-    run(f"    load_extension(){JAX_ALONE}{check}", "jax")
+    run(f"    load_with_pools(){JAX_ALONE}{check}", "jax")
+
+
+def test_loading_leaves_jax_its_limit_and_its_statistics():
+    code = """
+        load_extension()
+        import jax
+        x = jax.numpy.ones(64 * MiB).block_until_ready()
+        stats = jax.devices()[0].memory_stats()
+        assert stats["bytes_limit"] > GiB and stats["bytes_in_use"] >= 256 * MiB, stats
+        assert own_bytes() < 4 * GiB
+    """
+    run(code, "jax")
 
 
 def test_full_gpu_jax_that_started_first_is_explained():
@@ -222,7 +238,7 @@ def test_cupy_draws_from_the_variants(variant, limit, on_host):
 def test_tensorflow_gives_its_memory_back():
     run(
         """
-        load_extension()
+        load_with_pools()
         import tensorflow as tf
         x = tf.Variable(tf.ones(GiB // 2))
         assert on_gpu()["x"].bytes == 2 * GiB

@@ -7,6 +7,12 @@ import simulated
 
 TENSORFLOW = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", "TF_GPU_ALLOCATOR": "cuda_malloc_async"}
 JAX = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "XLA_PYTHON_CLIENT_ALLOCATOR": "cuda_async"}
+PREALLOCATE = "XLA_PYTHON_CLIENT_PREALLOCATE"
+ON_DEMAND = {"TF_FORCE_GPU_ALLOW_GROWTH": "true", PREALLOCATE: "false"}
+LOAD = (
+    "from shells import InteractiveShell; shell = InteractiveShell.instance(); "
+    "magic = lambda name: shell.run_line_magic(name, 'vramreclaim'); magic('load_ext')"
+)
 
 
 def settings_after(code, **variables):
@@ -22,9 +28,31 @@ def settings_after(code, **variables):
     return ast.literal_eval(printed)
 
 
-def test_loading_the_extension_is_enough_and_silent():
-    load = "from shells import InteractiveShell as S; S().run_line_magic('load_ext', 'vramreclaim')"
-    assert settings_after(load) == TENSORFLOW | JAX
+@pytest.mark.parametrize(
+    ("then", "expected"),
+    [
+        ("pass", ON_DEMAND),
+        ("magic('reload_ext')", ON_DEMAND),
+        ("magic('reload_ext'); magic('unload_ext')", {}),
+        ("reclaim.allow_growth(); magic('unload_ext')", TENSORFLOW | JAX),
+        (f"os.environ['{PREALLOCATE}'] = '1'; magic('unload_ext')", {PREALLOCATE: "1"}),
+    ],
+)
+def test_loading_chooses_no_allocator_and_unloading_undoes_it(then, expected):
+    assert settings_after(f"{LOAD}; {then}") == expected
+
+
+def test_unloading_leaves_what_was_set_before():
+    assert settings_after(f"{LOAD}; magic('unload_ext')", **ON_DEMAND) == ON_DEMAND
+
+
+def test_without_an_nvidia_gpu_loading_sets_nothing_and_no_pool_is_chosen():
+    assert settings_after(LOAD, CUDA_VISIBLE_DEVICES="") == {}
+    assert settings_after("reclaim.allow_growth()", CUDA_VISIBLE_DEVICES="") == ON_DEMAND
+
+
+def test_unified_memory_is_left_alone():
+    assert settings_after(f"{LOAD}; reclaim.allow_growth()", TF_FORCE_UNIFIED_MEMORY="1") == {}
 
 
 @pytest.mark.parametrize(

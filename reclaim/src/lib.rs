@@ -27,13 +27,13 @@ mod _core {
     use crate::actions::{
         close::close_context,
         free::free_all,
-        growth::allow_growth,
+        growth::{allow_growth, start_on_demand, stop_on_demand},
         holders::holders,
         moves::{park, restore, spill},
         oom::oom_note,
         release::release,
         retry::retry_on_oom,
-        scope::Scope,
+        scope::{Scope, cell_scope},
         status::status,
         track::track,
     };

@@ -1,6 +1,6 @@
 from collections.abc import Callable, Iterable
 from os import PathLike
-from types import TracebackType
+from types import CodeType, TracebackType
 from typing import Any, Generic, Literal, TypeVar, final, overload
 
 from typing_extensions import Self
@@ -195,7 +195,7 @@ class GrowthReport(_Result):
 
 @final
 class scope:
-    """Deletes the variables made inside it, and frees what nothing else reaches.
+    """Deletes the variables made inside it that hold memory, and frees what nothing else reaches.
 
     If the block raises, everything is kept.
     """
@@ -279,4 +279,7 @@ def allow_growth() -> GrowthReport:
 def close_context(device: int | str = 0, *, force: bool = False) -> Report:
     """Destroys this process's CUDA context, the last resort after TensorFlow."""
 
+def cell_scope(keep: Iterable[str] | None, parts: list[CodeType]) -> scope: ...
+def start_on_demand() -> None: ...
+def stop_on_demand() -> None: ...
 def oom_note(error: BaseException) -> OomNote | None: ...

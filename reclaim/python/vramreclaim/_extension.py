@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from IPython.display import display
-
 import reclaim
 from reclaim import _core
 from vramreclaim._completion import complete
@@ -24,12 +22,12 @@ def load(shell: Any) -> None:
     shell.input_transformers_cleanup.append(expand_question)
     if "reclaim" not in shell.user_ns:
         shell.push({"reclaim": reclaim}, interactive=False)
-    if (growth := reclaim.allow_growth()).too_late:
-        display(growth)  # type: ignore[no-untyped-call]
+    _core.start_on_demand()
 
 
 def unload(shell: Any) -> None:
     _core.stop_recording()
+    _core.stop_on_demand()
     for event, hook in HOOKS:
         if hook in shell.events.callbacks[event]:
             shell.events.unregister(event, hook)

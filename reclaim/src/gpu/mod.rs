@@ -6,7 +6,7 @@ mod nvml;
 pub mod reset;
 
 use crate::frameworks::Notes;
-pub use nvml::{Memory, lacks_pools};
+pub use nvml::{Memory, lacks_pools, visible_uuids};
 
 /// One GPU at one moment.
 pub struct Gpu {

@@ -18,14 +18,24 @@ pub struct GrowthSettings {
     pub limit: Option<&'static str>,
 }
 
+/// The variable by which the user has asked XLA or TensorFlow for unified memory, if they have.
+fn unified_memory() -> Option<&'static str> {
+    const VARIABLE: &str = "TF_FORCE_UNIFIED_MEMORY";
+    std::env::var(VARIABLE).is_ok_and(|value| is_on(&value)).then_some(VARIABLE)
+}
+
+fn is_on(value: &str) -> bool {
+    !["", "false", "0"].contains(&value.to_lowercase().as_str())
+}
+
 impl GrowthSettings {
-    /// The setting by which the user has asked for a fixed share of the GPU.
+    /// The setting by which the user has asked for a fixed share of the GPU, or for unified memory.
     pub fn users_choice(&self) -> Option<String> {
         let (variable, ours) = self.on_demand;
-        let is_on = |value: &str| !["false", "0"].contains(&value.to_lowercase().as_str());
         let value = std::env::var(variable).ok().filter(|value| !value.is_empty());
         let opposite = value.filter(|value| is_on(value) != is_on(ours));
-        opposite.map(|value| format!("{variable}={value}")).or(self.limit.map(str::to_owned))
+        let other = self.limit.or_else(unified_memory).map(str::to_owned);
+        opposite.map(|value| format!("{variable}={value}")).or(other)
     }
 
     /// Whether `allow_growth()` would have put the framework on the pool, had it come first.
@@ -45,7 +55,7 @@ pub fn hoarders(py: Python<'_>, notes: &mut Notes) -> PyResult<Vec<&'static str>
         let mut note =
             format!("{name} has started with an allocator that keeps the GPU memory it takes");
         if framework.growth(py)?.is_some_and(|settings| settings.would_have_helped()) {
-            note += ". Next time, run %load_ext vramreclaim or reclaim.allow_growth() first";
+            note += ". Next time, run reclaim.allow_growth() first";
         }
         if framework.may_lose_context() {
             note += ". If you are done with it, %vram close takes the memory back";
