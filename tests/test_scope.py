@@ -124,6 +124,21 @@ def test_a_scope_that_another_context_manager_enters(book, manager):
     assert "x" not in book and book.alive() == 0
 
 
+def test_a_context_manager_may_have_a_scope_of_its_own(book):
+    book.shell.push({"alive": book.alive})
+    book.run("""
+        from contextlib import contextmanager
+        @contextmanager
+        def warmed_up():
+            with reclaim.scope():
+                scratch = block()
+            yield alive()
+        with warmed_up() as count:
+            x = block()
+    """)
+    assert book["count"] == 0 and "x" in book
+
+
 @pytest.mark.parametrize("own", ["pass", "loaded = None"])
 def test_what_another_thread_assigns_stays(book, own):
     book.run(f"""

@@ -11,7 +11,6 @@ use crate::heap::reflect::{function_name, stack, text};
 
 /// The magics that run their text in the user's namespace.
 const WRAPPING_MAGICS: [&str; 3] = ["time", "capture", "prun"];
-const CO_GENERATOR: u32 = 0x20;
 
 /// An import is not an assignment here: what it binds is the module's.
 #[derive(Default)]
@@ -25,7 +24,7 @@ pub struct Block {
 }
 
 impl Block {
-    /// The frame whose statement is entering or leaving a context manager, past any wrappers.
+    /// The frame whose statement is entering a context manager, past any wrappers.
     pub fn frame(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
         let Ok(innermost) = py.import("sys")?.call_method0("_getframe") else { return Ok(None) };
         for frame in stack(innermost) {
@@ -95,17 +94,21 @@ impl Block {
     }
 }
 
+/// Whether `frame` enters a context manager on its caller's behalf, and not for a block of its own.
 fn is_wrapper(frame: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let is_contextlib = |frame: &Bound<'_, PyAny>| module_of(frame).map(|it| it == "contextlib");
-    if is_contextlib(frame)? || ["__enter__", "__exit__"].contains(&function_name(frame)?.as_str())
-    {
+    let is_contextlib =
+        |frame: &Bound<'_, PyAny>| module_of(frame).is_ok_and(|it| it == "contextlib");
+    if is_contextlib(frame) {
         return Ok(true);
     }
-    let flags: u32 = frame.getattr("f_code")?.getattr("co_flags")?.extract()?;
-    match stack(frame.clone()).nth(1) {
-        Some(caller) if flags & CO_GENERATOR != 0 => is_contextlib(&caller),
-        _ => Ok(false),
+    let is_manager = function_name(frame)? == "__enter__"
+        || stack(frame.clone()).nth(1).is_some_and(|caller| is_contextlib(&caller));
+    if !is_manager {
+        return Ok(false);
     }
+    let bytecode = Bytecode::of(&frame.getattr("f_code")?)?;
+    let Some(body) = bytecode.with_body(frame)? else { return Ok(true) };
+    Ok(bytecode.instructions.iter().zip(body).any(|(it, inside)| inside && it.is(&["YIELD_VALUE"])))
 }
 
 /// The code that `%time x = f()` will run, if `instructions` begin with such a call.

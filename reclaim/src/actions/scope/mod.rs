@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 use super::free::sweep;
 use super::run::Run;
 use crate::error::guarded;
-use crate::heap::reflect::text;
+use crate::heap::reflect::{stack, text};
 use crate::notebook::{
     Bindings, Block, Deletion, Notebook, Target, bound_locals, delete_locals, split_names,
 };
@@ -93,11 +93,20 @@ impl Scope {
     }
 }
 
+/// The addresses of a frame and its code. Holding the frame itself would hold its locals.
+#[derive(Clone, Copy, PartialEq)]
+struct FrameId(usize, usize);
+
+impl FrameId {
+    fn of(frame: &Bound<'_, PyAny>) -> Option<Self> {
+        Some(Self(frame.as_ptr().addr(), frame.getattr("f_code").ok()?.as_ptr().addr()))
+    }
+}
+
 /// How things stood when a block began.
 struct Entry {
     block: Block,
-    /// The address of the frame that runs the block. Holding the frame would hold its locals.
-    frame: Option<usize>,
+    frame: Option<FrameId>,
     older_globals: FxHashSet<String>,
     older_locals: FxHashSet<String>,
     /// What a failed run left, and this block sets anew without reading it.
@@ -121,7 +130,7 @@ impl Entry {
         let is_older =
             |name: &String| !block.locals.contains(name) || block.outer_locals.contains(name);
         Ok(Self {
-            frame: frame.map(|frame| frame.as_ptr().addr()),
+            frame: frame.as_ref().and_then(FrameId::of),
             older_globals: globals.into_iter().map(|(name, _)| name).collect(),
             older_locals: locals.into_iter().map(|(name, _)| name).filter(is_older).collect(),
             leftovers,
@@ -133,15 +142,16 @@ impl Entry {
 struct Exit<'py> {
     entry: Entry,
     notebook: Notebook<'py>,
-    /// `None` unless the frame that entered the block is the one that leaves it.
+    /// The frame that entered the block, if it is still running.
     frame: Option<Bound<'py, PyAny>>,
 }
 
 impl<'py> Exit<'py> {
     fn new(py: Python<'py>, entry: Entry) -> PyResult<Self> {
-        let frame = Block::frame(py)?;
-        let notebook = Notebook::seen_from(py, frame.as_ref())?;
-        let frame = frame.filter(|frame| Some(frame.as_ptr().addr()) == entry.frame);
+        let innermost = py.import("sys")?.call_method0("_getframe").ok();
+        let mut frames = innermost.iter().cloned().flat_map(stack);
+        let frame = frames.find(|frame| FrameId::of(frame) == entry.frame);
+        let notebook = Notebook::seen_from(py, frame.as_ref().or(innermost.as_ref()))?;
         Ok(Self { entry, notebook, frame })
     }
 
