@@ -6,25 +6,19 @@ from pathlib import Path
 
 import pytest
 
-TRAINED = """
-model = watch(nn.Linear(1024, 1024).to(DEVICE))
-opt = torch.optim.AdamW(model.parameters())
-data = torch.ones(256, 1024, device=DEVICE)
-loss = model(data).square().mean()
-loss.backward()
-opt.step()
-best = model.state_dict()
-"""
-
 
 def test_five_folds_in_scopes_end_where_they_began(book, device):
     book.run("scores = []")
     for _ in range(5):
-        book.run(
-            "with reclaim.scope() as fold:\n"
-            + "".join(f"    {line}\n" for line in TRAINED.strip().splitlines())
-            + "    model.own = [model]\n    scores.append(loss.detach())"
-        )
+        book.run("""
+            with reclaim.scope() as fold:
+                model = watch(nn.Linear(1024, 1024).to(DEVICE))
+                model.own = [model]
+                opt, best = torch.optim.AdamW(model.parameters()), model.state_dict()
+                (loss := model(block().view(-1, 1024)).mean()).backward()
+                opt.step()
+                scores.append(loss.detach())
+        """)
         assert book.alive() == 0 and "model" not in book
     assert len(book["torch.stack(scores)"]) == 5 and "model" in str(book["fold.report"])
 
