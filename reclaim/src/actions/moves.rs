@@ -9,7 +9,6 @@ use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::move_plan::{MovePlan, MoveRequest};
-use super::oom::is_out_of_memory;
 use super::run::Run;
 use crate::error::{ReclaimError, guarded};
 use crate::frameworks;
@@ -237,7 +236,7 @@ fn explain_shortage(error: PyErr, items: &[MoveItem], run: &mut Run<'_>) -> PyEr
     if let Err(interrupted) = run.trim() {
         return interrupted;
     }
-    if !is_out_of_memory(error.value(py)) {
+    if !frameworks::is_out_of_memory(error.value(py)) {
         return error;
     }
     let explained = ReclaimError::new_err(format!(

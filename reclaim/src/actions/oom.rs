@@ -4,8 +4,7 @@ use pyo3::prelude::*;
 
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use crate::error::guarded;
-use crate::frameworks::Notes;
-pub(super) use crate::frameworks::is_out_of_memory;
+use crate::frameworks::{Notes, is_out_of_memory};
 use crate::notebook::Notebook;
 use crate::report::OomNote;
 use crate::survey::Survey;

@@ -11,7 +11,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{BoxedInspector, Framework, Registration, loaded};
 use crate::heap::reflect::{ancestry, in_package, own_attribute, type_attribute, type_text};
-use crate::heap::{HolderId, Kind, Marker, Node};
+use crate::heap::{Heap, HolderId, Kind, Marker, Node};
 use crate::notebook::{Role, Slot};
 use crate::place::{MIB, Place};
 use crate::survey::{Holder, Survey};
@@ -37,12 +37,7 @@ impl Framework for JaxCaches {
     }
 
     fn adopt_caches(&self, survey: &mut Survey<'_>) -> PyResult<()> {
-        let is_only_jaxs = |&(node, _): &(Node, _)| survey.holders_of(node).all(is_jaxs);
-        let bytes: u64 = survey.heap.buffers().filter(is_only_jaxs).map(|(_, it)| it.bytes).sum();
-        let eviction = match bytes >= MIB && !survey.has_busy_thread() {
-            true => Eviction::plan(survey)?,
-            false => None,
-        };
+        let eviction = Eviction::plan(survey)?;
         for holder in survey.holders.iter_mut().filter(|holder| is_jaxs(holder)) {
             holder.name = NAME.into();
             if eviction.is_some() {
@@ -59,8 +54,9 @@ impl Framework for JaxCaches {
 
     /// Dropping another holder may leave an argument dead, and an eviction may free only a part.
     fn may_hide_holders(&self, survey: &Survey<'_>, _: &dyn Fn(Node) -> bool) -> PyResult<bool> {
-        let mut large = survey.heap.buffers().filter(|(_, buffer)| buffer.bytes >= MIB / 16);
-        Ok(large.any(|(node, _)| survey.holders_of(node).any(|holder| holder.name == NAME)))
+        let is_cached = survey.held_by(|holder| holder.name == NAME);
+        let cached = survey.heap.buffers().filter(|&(node, _)| is_cached(node));
+        Ok(cached.map(|(_, buffer)| buffer.bytes).sum::<u64>() >= MIB)
     }
 
     fn advise(&self, survey: &Survey<'_>, id: HolderId, _: Place) -> PyResult<Option<String>> {
@@ -88,7 +84,12 @@ struct Eviction<'py> {
 impl<'py> Eviction<'py> {
     /// `None` if no dead argument would be let go.
     fn plan(survey: &Survey<'py>) -> PyResult<Option<Self>> {
-        let py = survey.heap.py();
+        let (py, is_dead) = (survey.heap.py(), survey.held_only_by(is_jaxs));
+        let unwanted = survey.heap.buffers().filter(|&(node, _)| is_dead(node));
+        if unwanted.map(|(_, buffer)| buffer.bytes).sum::<u64>() < MIB || survey.has_busy_thread() {
+            return Ok(None);
+        }
+        let dead_in = |key| dead_in(&survey.heap, &is_dead, key);
         let traces = loaded(py, "jax._src.interpreters.partial_eval")?.getattr("trace_to_jaxpr")?;
         let shardings = loaded(py, "jax._src.pjit")?.getattr("_process_in_axis_resources")?;
 
@@ -96,7 +97,7 @@ impl<'py> Eviction<'py> {
         let mut by_function = FxHashMap::<_, (_, Vec<Vec<Node>>)>::default();
         for key in traces.call_method0("cache_keys")?.try_iter()? {
             let key = key?;
-            let (function, dead) = (key.get_item(0)?.call0()?, dead_in(survey, key.get_item(2)?)?);
+            let (function, dead) = (key.get_item(0)?.call0()?, dead_in(key.get_item(2)?)?);
             by_function.entry(function.as_ptr()).or_insert((function, Vec::new())).1.push(dead);
         }
         // A full cache may have lost a trace that the native cache still serves.
@@ -108,7 +109,7 @@ impl<'py> Eviction<'py> {
             .partition(|(_, traces)| is_complete && traces.iter().all(|dead| !dead.is_empty()));
 
         let staying: FxHashSet<Node> = live.into_iter().flat_map(|it| it.1).flatten().collect();
-        let mut going = dead_in(survey, shardings.call_method0("cache_keys")?)?;
+        let mut going = dead_in(shardings.call_method0("cache_keys")?)?;
         going.extend(spent.iter().flat_map(|it| &it.1).flatten());
         if going.iter().all(|node| staying.contains(node)) {
             return Ok(None);
@@ -138,8 +139,12 @@ impl<'py> Eviction<'py> {
 }
 
 /// The objects in a cache's key that hold memory, that only JAX holds, and that nothing can equal.
-fn dead_in<'py>(survey: &Survey<'py>, key: Bound<'py, PyAny>) -> PyResult<Vec<Node>> {
-    let (referents, heap) = (key.py().import("gc")?.getattr("get_referents")?, &survey.heap);
+fn dead_in<'py>(
+    heap: &Heap<'py>,
+    is_dead: &dyn Fn(Node) -> bool,
+    key: Bound<'py, PyAny>,
+) -> PyResult<Vec<Node>> {
+    let referents = key.py().import("gc")?.getattr("get_referents")?;
     let (mut pending, mut seen, mut dead) = (vec![key.clone()], FxHashSet::default(), Vec::new());
     while let Some(object) = pending.pop() {
         let node = heap.node_of(&object);
@@ -152,7 +157,7 @@ fn dead_in<'py>(survey: &Survey<'py>, key: Bound<'py, PyAny>) -> PyResult<Vec<No
         if is_structure(&object) {
             pending.extend(referents.call1((object,))?.extract::<Vec<_>>()?);
         } else if compares_by_identity(&object) {
-            dead.extend(node.filter(|&node| survey.holders_of(node).all(is_jaxs)));
+            dead.extend(node.filter(|&node| is_dead(node)));
         }
     }
     Ok(dead)

@@ -97,6 +97,12 @@ impl<'py> Notebook<'py> {
         named.filter(|(name, value)| !outputs::is_history(hidden.as_ref(), name, value)).collect()
     }
 
+    /// Whether an earlier cell's error is still kept for `%debug`.
+    pub fn has_traceback(&self) -> bool {
+        let sys = imported(self.names.py(), "sys");
+        sys.and_then(|sys| own_attribute(&sys, "last_value")).is_some_and(|error| !error.is_none())
+    }
+
     pub fn free_command(&self) -> &'static str {
         if self.shell.is_some() { "%vram free" } else { "reclaim.free_all()" }
     }

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::library::is_standard;
-use super::{Notebook, Role, Root, Roots, is_shell_module};
+use super::{Notebook, Role, Root, Roots, is_shell_module, module_of};
 use crate::heap::reflect::{
     Thread, class_name, defining_module, function_name, imported, in_package, locals,
     own_attribute, stack, text, threads, type_text,
@@ -118,11 +118,6 @@ fn add_frame<'py>(
         root.add(globals.into_any(), Some(format!("{start}: globals()")));
     }
     Ok(())
-}
-
-fn module_of(frame: &Bound<'_, PyAny>) -> PyResult<String> {
-    let name = frame.getattr("f_globals")?.cast_into::<PyDict>()?.get_item("__name__")?;
-    Ok(name.as_ref().and_then(text).unwrap_or_default())
 }
 
 fn is_waiting(py: Python<'_>, module: &str) -> bool {

@@ -72,16 +72,12 @@ pub fn is_stateless(survey: &Survey<'_>, cache: Node) -> PyResult<bool> {
     let Some(results) = results(function)? else { return Ok(false) };
     // Whoever holds a result may yet write to it, and count on the cache to return that object.
     // If all are held, the cache is cleared only when their holders go too.
+    let is_used =
+        survey.held_by(|it| matches!(it.role, Role::Variable | Role::Caller | Role::Thread { .. }));
+    let is_in_use = |result| survey.reach([result]).ones().any(|node| is_used(node as Node));
     let nodes = results.iter().filter_map(|result| survey.heap.node_of(result));
-    let mut in_use =
-        nodes.filter(|&node| survey.heap.matters(node)).map(|node| is_in_use(survey, node));
+    let mut in_use = nodes.filter(|&node| survey.heap.matters(node)).map(is_in_use);
     Ok(results.iter().all(is_constant) && in_use.all_equal())
-}
-
-fn is_in_use(survey: &Survey<'_>, result: Node) -> bool {
-    let reach = survey.reach([result]);
-    let mut holders = reach.ones().flat_map(|node| survey.holders_of(node as Node));
-    holders.any(|holder| matches!(holder.role, Role::Variable | Role::Caller | Role::Thread { .. }))
 }
 
 fn draws_random_numbers(cache: &Bound<'_, PyAny>) -> PyResult<bool> {

@@ -2,9 +2,9 @@
 
 mod attribution;
 mod classes;
+pub mod lru_caches;
 mod names;
 mod passed;
-pub mod lru_caches;
 mod rows;
 mod threads;
 

@@ -132,7 +132,7 @@ impl Retrying {
                 Err(error) if is_out_of_memory(error.value(py)) => error,
                 Err(error) => return Err(error),
             };
-            let may_sweep = !has_swept && has_earlier_traceback(py)?;
+            let may_sweep = !has_swept && Notebook::current(py)?.has_traceback();
             if size <= *floor && !may_sweep {
                 return Err(error);
             }
@@ -213,10 +213,6 @@ impl Retrying {
         })?;
         positive(&default, parameter)
     }
-}
-
-fn has_earlier_traceback(py: Python<'_>) -> PyResult<bool> {
-    Ok(py.import("sys")?.getattr_opt("last_value")?.is_some_and(|error| !error.is_none()))
 }
 
 /// Frees the failed attempt. With `may_sweep` it drops hidden references too, and names them.

@@ -14,7 +14,8 @@ use super::run::Run;
 use crate::error::guarded;
 use crate::heap::reflect::{stack, text};
 use crate::notebook::{
-    Bindings, Block, Deletion, Notebook, Target, bound_locals, delete_locals, split_names,
+    Bindings, Block, Deletion, LAST_TRACEBACK, Notebook, Role, Target, bound_locals, delete_locals,
+    split_names,
 };
 use crate::report::Report;
 use verdict::{Origin, Variable, Verdict};
@@ -203,8 +204,10 @@ impl<'py> Exit<'py> {
             run.notes.add(format!("Python keeps the memory of {names} until the function returns"));
         }
         // The traceback of the run that failed holds that run's memory, and none of this one's.
-        let only_theirs = self.entry.leftovers.is_empty();
-        sweep(&mut run, &|name| globals.contains(name), only_theirs)?;
+        if !self.entry.leftovers.is_empty() && self.notebook.has_traceback() {
+            run.drop_unseen(|root| root.role == Role::Hidden && root.name == LAST_TRACEBACK)?;
+        }
+        sweep(&mut run, &|name| globals.contains(name), true)?;
         run.finish()
     }
 

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyFrozenSet, PyTuple};
 
-use crate::frameworks::torch::Torch;
+use crate::frameworks::torch::is_unwritten_tensor;
 use crate::heap::raw;
 use crate::heap::reflect::{
     Getter, ancestry, defining_module, definition_text, imported, own_attribute, type_text,
@@ -55,15 +55,6 @@ fn check(value: &Bound<'_, PyAny>, depth: usize) -> PyResult<bool> {
             || TYPING_MODULES.contains(&known.0)
             || is_defined_in_its_module(value)),
     }
-}
-
-/// A tensor that takes gradients is a weight, and NumPy's view of one writes without a trace.
-/// Lending a storage to NumPy is what stops it from being resizable.
-fn is_unwritten_tensor(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let torch = Torch::new(tensor.py())?;
-    Ok(torch.get(tensor, "_version")?.extract::<u64>()? == 0
-        && !torch.flag(tensor, "requires_grad")?
-        && torch.call("untyped_storage", (tensor,))?.call_method0("resizable")?.is_truthy()?)
 }
 
 /// NumPy keeps no record of writes.

@@ -24,6 +24,7 @@ mod releaser;
 pub mod segments;
 mod storage_impl;
 mod tombstone;
+mod writes;
 
 use pyo3::prelude::*;
 
@@ -38,6 +39,7 @@ use crate::report::Report;
 use crate::survey::Survey;
 use api::Torch;
 use inspect::{MODULE, OPTIMIZER, STORAGE, TENSOR};
+pub use writes::is_unwritten_tensor;
 
 struct PyTorch;
 inventory::submit!(Registration(&PyTorch));
