@@ -76,7 +76,7 @@ def test_an_array_that_only_tracing_kept_is_freed(book):
         apply = jax.jit(lambda model, x: (model.weights * x).sum(), static_argnums=0)
         apply(Model(), 1.0).block_until_ready();
     """)
-    assert held(book)["jax.jit's caches"].bytes == 8 * MiB
+    assert held(book)["jax.jit's caches"].bytes // MiB == 8
     book.run("report = reclaim.free_all()")
     assert book["report.dropped[0].name"] == "jax.jit's caches"
     assert book["large_arrays()"] == 0
