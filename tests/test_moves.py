@@ -287,7 +287,7 @@ def test_parked_arrays_can_be_deleted_resized_and_refilled(book):
         moved(reclaim.park("arrays", to="disk"))
         book.run("""
             arrays[0].resize(2 * len(arrays[0]), refcheck=False)
-            arrays[1].__setstate__(np.ones(150_000, np.float32).__reduce__()[2])
+            arrays[1].__setstate__(np.ones(9, np.float32).__reduce__()[2])
             del arrays[2::2], addresses[2::2]
             fresh = [np.zeros(150_000, np.float32) for _ in range(60)]
             assert not any(array.any() for array in fresh) and not arrays[0].any()
@@ -367,9 +367,9 @@ def limited(limit, value, action):
         resource.setrlimit(limit, before)
 
 
-@pytest.mark.parametrize("data", ["block(1), np.ones(2 << 20)", "np.ones(1 << 17), block(16)"])
-def test_a_full_disk_moves_nothing(book, data):
-    book.run(f"import numpy as np\ndata = [{data}]")
+@pytest.mark.parametrize("parts", ["block(1), np.ones(2 << 20)", "np.ones(1 << 17), block(16)"])
+def test_a_full_disk_moves_nothing(book, parts):
+    book.run(f"import numpy as np\ndata = [{parts}]")
     with pytest.raises(reclaim.ReclaimError, match="nothing was moved.*Free some disk space"):
         limited(resource.RLIMIT_FSIZE, 8 * MiB, lambda: reclaim.park("data", to="disk"))
     assert book.alive() == 1 and reclaim.status().host.away == [] and not parked_files()
@@ -522,7 +522,7 @@ import reclaim
 from torch import nn
 def devices(*tensors):
     return {str(tensor.device) for tensor in tensors}
-model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)).to("cuda:1" if torch.cuda.device_count() > 1 else "cuda")
+model = nn.Sequential(nn.Linear(64, 64), nn.BatchNorm1d(64)).cuda(torch.cuda.device_count() - 1)
 home = devices(model[0].weight)
 opt = torch.optim.Adam(model.parameters())
 for to in ("ram", "disk"):

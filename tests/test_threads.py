@@ -55,11 +55,11 @@ def test_a_thread_that_names_it_through_a_helper_is_a_reason_to_leave_it(book, s
     assert "thread worker may be using it" in reclaim.park("counts", to="disk").skipped[0].name
 
 
-@pytest.mark.parametrize("data", DATA, ids=["numpy", "torch"])
+@pytest.mark.parametrize("source", DATA, ids=["numpy", "torch"])
 @pytest.mark.parametrize("index", ["[-1:]", "[:]"], ids=["briefly", "without the GIL"])
-def test_no_write_is_lost_to_a_thread_that_no_name_gives_away(book, device, data, index):
+def test_no_write_is_lost_to_a_thread_that_no_name_gives_away(book, device, source, index):
     book.run(f"""
-        data = {data}
+        data = {source}
         def step():
             view = globals()["da" + "ta"]{index}
             view += 1

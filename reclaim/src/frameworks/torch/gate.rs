@@ -170,11 +170,10 @@ impl<'a, 'py> Gate<'a, 'py> {
             return Ok(None);
         }
         if buffer.place != Place::Host {
-            let handle = storage.getattr(intern!(py, compat::STORAGE_IMPL))?;
-            let is_own = self
-                .torch
-                .native
-                .call_method1(intern!(py, compat::HAS_CACHES_DELETER), (handle,))?;
+            let Some(ask) = self.torch.native.getattr_opt(intern!(py, compat::HAS_CACHES_DELETER))? else {
+                return Ok(Some("this version of torch does not say whether another library shares it"));
+            };
+            let is_own = ask.call1((storage.getattr(intern!(py, compat::STORAGE_IMPL))?,))?;
             return Ok((!is_own.is_truthy()?).then_some(SHARED));
         }
         if storage.call_method0(intern!(py, "is_shared"))?.is_truthy()? {
