@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import simulated
 
-pytestmark = pytest.mark.skipif(not find_spec("tensorflow"), reason="needs the frameworks group")
+pytestmark = pytest.mark.skipif(not find_spec("tensorflow"), reason="needs the colab group")
 
 # oneDNN's allocator never returns host memory, just as the default one never returns VRAM.
 SETTINGS = {"TF_ENABLE_ONEDNN_OPTS": "0", "KERAS_BACKEND": "tensorflow"}
