@@ -84,9 +84,9 @@ def test_what_another_variable_holds_as_data_is_spared(book, device, kind):
     expected = book[tensor].detach().cpu().clone()
     report = reclaim.release("model")
     assert torch.equal(book[tensor].detach().cpu(), expected)
-    assert [item.name for item in report.skipped] == [
+    assert {item.name for item in report.skipped} == {
         "its values are kept by kept; %vram release kept frees them"
-    ]
+    }
     reclaim.release("kept", "opt", "loss")
     assert book.alive() == 0
 

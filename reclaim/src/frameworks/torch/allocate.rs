@@ -70,14 +70,8 @@ impl<'a, 'py> Allocator<'a, 'py> {
     }
 
     pub fn allocate_pinned(&self, bytes: usize) -> PyResult<NewStorage<'py>> {
-        let torch = self.torch;
-        let options =
-            [("dtype", torch.module.getattr("uint8")?)].into_py_dict(torch.module.py())?;
-        options.set_item("device", "cpu")?;
-        options.set_item("pin_memory", true)?;
-        let tensor = torch.module.call_method("empty", (bytes,), Some(&options))?;
-        let storage = torch.call("untyped_storage", (tensor,))?;
-        Ok(NewStorage { address: torch.address(&storage)?, storage, replacement: None })
+        let storage = self.torch.new_pinned_storage(bytes)?;
+        Ok(NewStorage { address: self.torch.address(&storage)?, storage, replacement: None })
     }
 
     /// Most tensors are their whole storage, and one call then makes both anew.

@@ -140,6 +140,13 @@ impl<'py> Torch<'py> {
         )
     }
 
+    pub fn new_pinned_storage(&self, bytes: usize) -> PyResult<Bound<'py, PyAny>> {
+        let options = [("dtype", self.module.getattr("uint8")?)].into_py_dict(self.module.py())?;
+        options.set_item("device", "cpu")?;
+        options.set_item("pin_memory", true)?;
+        self.call("untyped_storage", (self.module.call_method("empty", (bytes,), Some(&options))?,))
+    }
+
     pub fn address(&self, storage: &Bound<'py, PyAny>) -> PyResult<usize> {
         self.storage.call_method1(intern!(storage.py(), "data_ptr"), (storage,))?.extract()
     }

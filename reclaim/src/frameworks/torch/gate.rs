@@ -10,9 +10,11 @@ use itertools::Itertools;
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use super::api::started_cuda;
 use super::inspect::{BASE, DATA, GRAD};
 use super::storage_impl::{Layout, Owner};
 use super::{TENSOR, Torch, compat, engine};
+use crate::gpu::driver;
 use crate::heap::reflect::class_name;
 use crate::heap::{Backing, Buffer, Heap, Node, Residence};
 use crate::notebook::Target;
@@ -170,8 +172,12 @@ impl<'a, 'py> Gate<'a, 'py> {
             return Ok(None);
         }
         if buffer.place != Place::Host {
-            let Some(ask) = self.torch.native.getattr_opt(intern!(py, compat::HAS_CACHES_DELETER))? else {
-                return Ok(Some("this version of torch does not say whether another library shares it"));
+            let Some(ask) =
+                self.torch.native.getattr_opt(intern!(py, compat::HAS_CACHES_DELETER))?
+            else {
+                return Ok(Some(
+                    "this version of torch does not say whether another library shares it",
+                ));
             };
             let is_own = ask.call1((storage.getattr(intern!(py, compat::STORAGE_IMPL))?,))?;
             return Ok((!is_own.is_truthy()?).then_some(SHARED));
@@ -182,7 +188,14 @@ impl<'a, 'py> Gate<'a, 'py> {
         if !buffer.borrowed {
             return Ok(None);
         }
-        aliases.is_file_slice = Layout::get(&self.torch)?.owner(storage)? == Owner::MappedFile
+        let layout = Layout::get(&self.torch)?;
+        if started_cuda(py)?.is_some()
+            && driver::knows_address(buffer.address)
+            && layout.is_pinned_by_torch(&self.torch, storage)?
+        {
+            return Ok(None);
+        }
+        aliases.is_file_slice = layout.owner(storage)? == Owner::MappedFile
             && self.residence.parts(buffer.range()).all(|part| part.1 == Backing::PrivateFile)
             && !self.overlaps_another(buffer);
         Ok((!aliases.is_file_slice).then_some(

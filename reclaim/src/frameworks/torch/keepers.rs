@@ -62,7 +62,8 @@ pub fn kept_tensors(survey: &Survey<'_>, released: &Released<'_>) -> FxHashMap<N
     for id in survey.ids().filter(|id| !released.variables.contains(id)) {
         let holder = survey.holder(id);
         let is_users = match holder.role {
-            Role::Variable | Role::Caller | Role::Thread { .. } => true,
+            // The gate leaves alone all that a busy thread has.
+            Role::Variable | Role::Caller | Role::Thread { busy: false } => true,
             Role::Library => !is_installed(heap.py(), &holder.name),
             _ => false,
         };

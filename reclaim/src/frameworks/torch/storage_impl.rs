@@ -95,6 +95,15 @@ impl Layout {
         Ok(if whole == Some(self.mapped_file) { Owner::MappedFile } else { Owner::Other })
     }
 
+    /// Whether its memory is from torch's allocator of pinned memory. CUDA must have started.
+    pub fn is_pinned_by_torch(
+        &self,
+        torch: &Torch<'_>,
+        storage: &Bound<'_, PyAny>,
+    ) -> PyResult<bool> {
+        Ok(read(storage)?.deleter == read(&torch.new_pinned_storage(1)?)?.deleter)
+    }
+
     /// An ordinary storage on `device` that owns the extent.
     pub fn adopt<'py>(
         &self,
