@@ -52,6 +52,18 @@ def test_results_without_state_are_cleared(book, install, result, decorator):
     assert reclaim.free_all().dropped[0].name == "store's cache of lookup" and entries(book) == 0
 
 
+def test_a_dead_class_that_was_inspected_is_freed(book):
+    book.run("""
+        import inspect
+        def look():
+            weight = block()
+            inspect.getattr_static(type("Layer", (), {"get": lambda _: weight})(), "get")
+        look()
+    """)
+    reclaim.free_all()
+    assert book.alive() == 0
+
+
 def test_a_dead_object_that_is_only_a_key_is_freed(book, install):
     install("len(key)")
     book.run("store.lookup(block());")

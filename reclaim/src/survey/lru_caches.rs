@@ -62,8 +62,8 @@ pub fn held_by(survey: &Survey<'_>, id: HolderId) -> Option<Node> {
 pub fn is_stateless(survey: &Survey<'_>, cache: Node) -> PyResult<bool> {
     let function = survey.heap.object(cache);
     let module = attribute_text(function, "__module__").unwrap_or_default();
-    // An alias is made from its arguments alone, even where it is one of them.
-    if module == "typing" {
+    // A type alias, or what `inspect` finds in a class, follows from the arguments alone.
+    if module == "typing" || module == "inspect" {
         return Ok(true);
     }
     if !is_installed(function.py(), &module) || draws_random_numbers(function)? {
