@@ -113,7 +113,7 @@ def check_plain_copies_work_between_gpus_without_peer_access(allocator):
     assert holds(plain, 7, MiB)
 
     pooled = sim.get("cuMemAllocAsync", MiB, 0)
-    refused = sim.library.cuMemcpyAsync(*map(c_size_t, (pooled, ours, MiB, 0)))
+    refused = sim.attempt("cuMemcpyAsync", pooled, ours, MiB, 0)
     assert refused, "the simulator must catch what a plain copy cannot handle"
 
 

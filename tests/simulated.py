@@ -28,6 +28,7 @@ GiB = 1 << 30
 CONTEXT_BYTES = 256 * MiB
 RESERVED_BYTES = 64 * MiB
 OUT_OF_MEMORY = 2
+NOT_READY = 600
 ASSERT = 710
 UNKNOWN = 999
 
@@ -94,10 +95,14 @@ class Simulator:
     def __init__(self):
         self.library = ctypes.CDLL("libcuda.so.1")
 
-    def call(self, function, *arguments):
-        """Calls any driver function, and requires success. Integers are passed as 64 bits."""
+    def attempt(self, function, *arguments):
+        """Calls any driver function, and returns its code. Integers are passed as 64 bits."""
         passed = [ctypes.c_size_t(a) if isinstance(a, int) else a for a in arguments]
-        code = getattr(self.library, function)(*passed)
+        return getattr(self.library, function)(*passed)
+
+    def call(self, function, *arguments):
+        """Like ``attempt``, and requires success."""
+        code = self.attempt(function, *arguments)
         assert code == 0, f"{function} returned {code}"
 
     def get(self, function, *arguments):
@@ -158,6 +163,18 @@ class Simulator:
     def free(self, address):
         """Gives back what ``allocate`` returned."""
         self.call("cuMemFree_v2", address)
+
+    def create(self, size, *, on_host=False):
+        """Creates physical memory, on device 0 or on the host. Returns its handle."""
+        pinned, location = 1, 3 if on_host else 1
+        return self.get("cuMemCreate", size, (ctypes.c_uint32 * 8)(pinned, 0, location, 0), 0)
+
+    def map(self, handle, size, address=None):
+        """Maps a handle and allows access, at ``address`` or in a new range. Returns where."""
+        address = address or self.get("cuMemAddressReserve", size, 0, 0, 0)
+        self.call("cuMemMap", address, size, 0, handle, 0)
+        self.call("cuMemSetAccess", address, size, 0, 0)
+        return address
 
     def fill_default_pool(self, size, device=0):
         """Leaves ``size`` unused bytes in the device's default pool, as JAX's allocator does."""

@@ -68,8 +68,7 @@ def test_pool_and_mapped_memory_outlive_the_context_and_are_not_reported_as_free
         sim.add_process(os.getppid(), 3 * GiB)
         sim.allocate(GiB)
         sim.get("cuMemAllocAsync", 2 * GiB, 0)
-        pinned, on_device = 1, 1
-        sim.get("cuMemCreate", GiB, (ctypes.c_uint32 * 8)(pinned, 0, on_device, 0), 0)
+        sim.create(GiB)
         report = reclaim.close_context(force=True)
         assert (sim.contexts(), sim.vram_bytes()) == (0, 3 * GiB)
         assert report.freed_bytes == GiB + CONTEXT_BYTES, report

@@ -22,6 +22,7 @@ mod cuda;
 mod machine;
 mod memory;
 mod nvml;
+mod page_table;
 mod pointers;
 mod runtime;
 mod status;

@@ -1,6 +1,7 @@
 //! What has been allocated, and where it counts.
 
 use std::collections::{BTreeMap, HashMap};
+use std::os::fd::OwnedFd;
 
 use memmap2::{MmapMut, MmapOptions};
 
@@ -27,13 +28,19 @@ pub struct Allocation {
     _pages: MmapMut,
 }
 
-/// Memory from `cuMemCreate`. It lives until it is both released and unmapped.
+/// Memory from `cuMemCreate`. It owns its bytes, and lives until it is released and unmapped.
 pub struct Physical {
     /// `None` on the host.
     pub gpu: Option<Gpu>,
     pub bytes: usize,
     pub released: bool,
-    pub mapped_at: Option<usize>,
+    pub file: OwnedFd,
+}
+
+/// One of the places where a physical handle is mapped.
+pub struct Mapping {
+    pub handle: usize,
+    pub bytes: usize,
     pub accessible: bool,
 }
 
@@ -55,6 +62,8 @@ impl Pool {
 pub struct Memory {
     pub allocations: BTreeMap<usize, Allocation>,
     pub physical: HashMap<usize, Physical>,
+    /// By address.
+    pub mappings: BTreeMap<usize, Mapping>,
     pub pools: HashMap<usize, Pool>,
     /// The size of each range of the caller's own memory that is pinned.
     pub registered: HashMap<usize, usize>,
@@ -93,28 +102,39 @@ impl Memory {
 
     /// Whether a device may touch every byte of the range.
     pub fn holds(&self, address: usize, bytes: usize) -> bool {
-        let accessible = self.physical.values().filter(|memory| memory.accessible);
-        let overlaps = accessible.filter_map(|memory| {
-            let start = memory.mapped_at?;
-            let end = (start + memory.bytes).min(address + bytes);
-            end.checked_sub(start.max(address))
+        let accessible =
+            self.mappings_over(address, bytes).filter(|(_, mapping)| mapping.accessible);
+        let overlaps = accessible.map(|(start, mapping)| {
+            (start + mapping.bytes).min(address + bytes) - start.max(address)
         });
         self.containing(address, bytes)
             .is_some_and(|found| found.kind != Kind::Reserved || overlaps.sum::<usize>() == bytes)
     }
 
-    pub fn mapped_within(
-        &mut self,
+    /// The mappings that overlap a range, with their addresses.
+    pub fn mappings_over(
+        &self,
         address: usize,
         bytes: usize,
-    ) -> impl Iterator<Item = &mut Physical> {
-        let within = move |start| (address..address + bytes).contains(&start);
-        let all = self.physical.values_mut();
-        all.filter(move |memory| memory.mapped_at.is_some_and(within))
+    ) -> impl Iterator<Item = (usize, &Mapping)> {
+        let earlier = self.mappings.range(..address + bytes).rev();
+        earlier
+            .map(|(&start, mapping)| (start, mapping))
+            .take_while(move |(start, mapping)| start + mapping.bytes > address)
+    }
+
+    /// Fails unless whole mappings cover the range exactly.
+    pub fn require_whole_mappings(&self, address: usize, bytes: usize) -> Outcome {
+        let is_inside = |&(start, mapping): &(usize, &Mapping)| {
+            start >= address && start + mapping.bytes <= address + bytes
+        };
+        let inside = self.mappings_over(address, bytes).filter(is_inside);
+        require(inside.map(|(_, mapping)| mapping.bytes).sum::<usize>() == bytes, INVALID_VALUE)
     }
 
     pub fn drop_unreferenced(&mut self) {
-        self.physical.retain(|_, memory| !memory.released || memory.mapped_at.is_some());
+        let is_mapped = |handle| self.mappings.values().any(|mapping| mapping.handle == handle);
+        self.physical.retain(|&handle, memory| !memory.released || is_mapped(handle));
     }
 
     /// Frees what a context owns. Pool and VMM memory belong to none, and stay.

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::machine::Gpu;
@@ -82,6 +83,11 @@ impl Streams {
             }
         }
         outcome
+    }
+
+    pub fn has_work_on(&self, range: Range<usize>) -> bool {
+        let mut spans = self.queued.iter().map(|write| (write.address.0, write.bytes));
+        spans.any(|(start, bytes)| start < range.end && range.start < start + bytes)
     }
 
     pub fn event(&mut self, handle: usize) -> Outcome<&mut Event> {

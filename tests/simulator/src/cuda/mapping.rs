@@ -1,7 +1,8 @@
 //! Virtual memory management.
 
 use crate::machine::{Gpu, Machine};
-use crate::memory::{Kind, PAGE_BYTES, Physical};
+use crate::memory::{Kind, Mapping, PAGE_BYTES, Physical};
+use crate::page_table;
 use crate::pointers::{In, Out};
 use crate::status::*;
 use crate::streams::new_handle;
@@ -33,10 +34,12 @@ entry_points! {
     fn cuMemAddressReserve(machine, address: Out<usize>, bytes: usize, _alignment: usize, _hint: usize, _flags: u64) {
         require(bytes.is_multiple_of(PAGE_BYTES), INVALID_VALUE)?;
         let gpu = machine.current()?;
-        address.set(machine.memory.allocate(Kind::Reserved, gpu, bytes)?)?;
+        let start = machine.memory.allocate(Kind::Reserved, gpu, bytes)?;
+        page_table::unmap(start, bytes)?;
+        address.set(start)?;
     }
     fn cuMemAddressFree(machine, address: usize, bytes: usize) {
-        require(machine.memory.mapped_within(address, bytes).count() == 0, INVALID_VALUE)?;
+        require(machine.memory.mappings_over(address, bytes).count() == 0, INVALID_VALUE)?;
         machine.memory.free(address, |kind| kind == Kind::Reserved)?;
     }
     fn cuMemCreate(machine, handle: Out<usize>, bytes: usize, properties: In<Location>, _flags: u64) {
@@ -45,34 +48,39 @@ entry_points! {
         if let Some(gpu) = gpu {
             machine.require_room(gpu, bytes)?;
         }
-        let memory = Physical { gpu, bytes, released: false, mapped_at: None, accessible: false };
+        let memory = Physical { gpu, bytes, released: false, file: page_table::create(bytes)? };
         let created = new_handle();
         machine.memory.physical.insert(created, memory);
         handle.set(created)?;
     }
     fn cuMemRelease(machine, handle: usize) {
-        machine.memory.physical.get_mut(&handle).ok_or(INVALID_VALUE)?.released = true;
+        let memory = machine.memory.physical.get_mut(&handle).filter(|memory| !memory.released);
+        memory.ok_or(INVALID_VALUE)?.released = true;
         machine.memory.drop_unreferenced();
     }
     fn cuMemMap(machine, address: usize, bytes: usize, offset: usize, handle: usize, _flags: u64) {
         let range = machine.memory.containing(address, bytes);
         require(range.is_some_and(|range| range.kind == Kind::Reserved), INVALID_VALUE)?;
-        let memory = machine.memory.physical.get_mut(&handle).ok_or(INVALID_VALUE)?;
+        require(machine.memory.mappings_over(address, bytes).count() == 0, INVALID_VALUE)?;
+        let memory = machine.memory.physical.get(&handle).filter(|memory| !memory.released);
+        let memory = memory.ok_or(INVALID_VALUE)?;
         require(offset == 0 && bytes == memory.bytes, NOT_SUPPORTED)?;
-        memory.mapped_at = Some(address);
+        page_table::map(address, bytes, &memory.file)?;
+        machine.memory.mappings.insert(address, Mapping { handle, bytes, accessible: false });
     }
     fn cuMemSetAccess(machine, address: usize, bytes: usize, _descriptions: usize, _count: usize) {
-        for memory in machine.memory.mapped_within(address, bytes) {
-            memory.accessible = true;
+        machine.memory.require_whole_mappings(address, bytes)?;
+        page_table::allow_access(address, bytes)?;
+        for (_, mapping) in machine.memory.mappings.range_mut(address..address + bytes) {
+            mapping.accessible = true;
         }
-        require(machine.memory.holds(address, bytes), INVALID_VALUE)?;
     }
     fn cuMemUnmap(machine, address: usize, bytes: usize) {
-        let mapped = machine.memory.mapped_within(address, bytes);
-        require(mapped.map(|memory| memory.bytes).sum::<usize>() == bytes, INVALID_VALUE)?;
-        for memory in machine.memory.mapped_within(address, bytes) {
-            (memory.mapped_at, memory.accessible) = (None, false);
-        }
+        machine.memory.require_whole_mappings(address, bytes)?;
+        // Hardware would fault only now and then, when the work is late. This fails every time.
+        require(!machine.streams.has_work_on(address..address + bytes), NOT_READY)?;
+        page_table::unmap(address, bytes)?;
+        machine.memory.mappings.retain(|start, _| !(address..address + bytes).contains(start));
         machine.memory.drop_unreferenced();
     }
 }
