@@ -1,14 +1,11 @@
 //! CUDA allocators for PyTorch. Each [`Variant`] is one backing with two ways in:
 //!
-//! - [`segments`] hands out large pieces, to a framework that has a cache of its own;
-//! - [`plugin`] puts our [`cache`] on top, and a cargo feature exports it as `custom_malloc` and
+//! - [`ledger`] hands out large pieces, to a framework that has a cache of its own;
+//! - [`torch::pluggable`] puts our [`cache`] on top, and a cargo feature exports it as `custom_malloc` and
 //!   `custom_free`.
 
-#[cfg(any(feature = "async", feature = "cpu", feature = "managed", feature = "spill"))]
-mod abi;
 mod backing;
 pub mod cache;
-mod call_stack;
 mod cgroup;
 pub mod clients;
 mod code;
@@ -17,14 +14,16 @@ pub mod entry_point;
 mod error;
 mod fork;
 pub mod host;
-pub mod plugin;
-pub mod segments;
+pub mod ledger;
+pub mod selection;
+pub mod torch;
 mod variant;
 
 pub use code::Code;
 pub use driver::adopt_current_device;
 pub use error::{Error, Result, contain_panics};
 pub use fork::require_parent;
+pub use ledger as segments;
 pub use variant::Variant;
 
 #[cfg(any(

@@ -8,7 +8,7 @@ use cudarc::driver::sys::CUdevice_attribute;
 use super::{Backing, Order, Placed, require_room};
 use crate::Result;
 use crate::driver::{Holding, Place};
-use crate::segments::Usage;
+use crate::ledger::Usage;
 
 pub struct Managed;
 

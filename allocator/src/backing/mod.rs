@@ -14,7 +14,7 @@ pub use spill::{Spill, take_with_host_memory};
 
 use crate::driver::{Context, Holding};
 use crate::host::Ram;
-use crate::segments::{Request, Usage};
+use crate::ledger::{Request, Usage};
 use crate::{Error, Result};
 
 /// A request, with what a backing needs to know to decide on it.

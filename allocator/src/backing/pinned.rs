@@ -5,7 +5,7 @@ use cudarc::driver::sys::CUdevice_attribute;
 use super::{Backing, Order, Placed, require_room};
 use crate::Result;
 use crate::driver::Holding;
-use crate::segments::Usage;
+use crate::ledger::Usage;
 
 pub struct Pinned;
 

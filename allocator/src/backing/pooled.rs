@@ -7,7 +7,7 @@ use cudarc::driver::sys::CUdevice_attribute;
 
 use super::{Backing, Order, Placed};
 use crate::driver::{Holding, Pool};
-use crate::segments::Usage;
+use crate::ledger::Usage;
 use crate::{Error, Result};
 
 pub struct Pooled;

@@ -7,8 +7,9 @@ use cudarc::driver::sys::CUdevice_attribute;
 
 use super::{Backing, Order, Pinned, Placed, require_room};
 use crate::driver::Holding;
-use crate::segments::{PAGE_BYTES, Usage};
-use crate::{Error, Result, call_stack};
+use crate::ledger::{PAGE_BYTES, Usage};
+use crate::torch::operators;
+use crate::{Error, Result};
 
 pub struct Spill;
 
@@ -35,7 +36,7 @@ fn vram_share(order: &Order) -> Result<usize> {
     let usable = order.request.vram_limit.unwrap_or(total).min(total);
     let reserve = if bytes == PAGE_BYTES || bytes <= room.saturating_sub(working_reserve(usable)) {
         0
-    } else if call_stack::torch_is_storing() {
+    } else if operators::torch_is_storing() {
         working_reserve(usable)
     } else {
         small_reserve(usable)

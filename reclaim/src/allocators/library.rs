@@ -1,4 +1,4 @@
-//! The variants' shared libraries, through their C exports in `allocator/src/abi`.
+//! The variants' shared libraries, through their C exports in `allocator/src/torch/exports.rs`.
 #![allow(unsafe_code)]
 
 use std::hash::BuildHasher;
@@ -7,7 +7,7 @@ use std::sync::{Mutex, PoisonError};
 use itertools::Itertools;
 use libloading::os::unix::Library as Handle;
 use rustc_hash::FxBuildHasher;
-use vramreclaim_allocator::plugin::Statistics;
+use vramreclaim_allocator::torch::pluggable::Statistics;
 
 use super::imports::open_loaded;
 

@@ -7,14 +7,13 @@ mod imports;
 mod library;
 mod pluggable;
 mod redirect;
-mod selection;
 mod torch;
 
 use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use vramreclaim_allocator::{Error, Variant, segments};
+use vramreclaim_allocator::{Error, Variant, segments, selection};
 
 use crate::error::{ReclaimError, guarded, survivable};
 use crate::frameworks::Notes;

@@ -2,16 +2,15 @@
 //! `torch/csrc/cuda/CUDAPluggableAllocator.h`.
 #![allow(unsafe_code)]
 
-mod exception;
-
 use std::ffi::c_void;
 
 use bytesize::ByteSize;
 
+use super::exception::{self, Exception};
+use super::operators;
+use super::pluggable::{Plugin, Statistics};
 use crate::cache::{Stats, Stream};
-use crate::plugin::{Plugin, Statistics};
-use crate::{Error, Result, Variant, call_stack, contain_panics};
-use exception::Exception;
+use crate::{Error, Result, Variant, contain_panics};
 
 const VARIANT: Variant = if cfg!(feature = "managed") {
     Variant::Managed
@@ -59,7 +58,7 @@ fn allocate(
 /// Torch would take null for a tensor's address, and no other caller expects an exception.
 #[cold]
 fn exception_for(error: &Error, size: isize, device: i32) -> Option<Exception> {
-    if !call_stack::torch_is_the_caller() {
+    if !operators::torch_is_the_caller() {
         return None;
     }
     let (size, name) = (ByteSize(size.unsigned_abs() as u64), VARIANT.name());
@@ -122,12 +121,12 @@ extern "C" fn vramreclaim_reset_totals(device: i32) {
 #[cfg(feature = "spill")]
 #[unsafe(no_mangle)]
 extern "C" fn vramreclaim_host_malloc(size: usize, device: i32) -> usize {
-    contain_panics(|| crate::segments::allocate_on_host(device, size)).unwrap_or(0)
+    contain_panics(|| crate::ledger::allocate_on_host(device, size)).unwrap_or(0)
 }
 
 /// Waits for the device, and frees what `vramreclaim_host_malloc` returned.
 #[cfg(feature = "spill")]
 #[unsafe(no_mangle)]
 extern "C" fn vramreclaim_host_free(address: usize) -> u32 {
-    status(|| crate::segments::free(address).map(drop))
+    status(|| crate::ledger::free(address).map(drop))
 }

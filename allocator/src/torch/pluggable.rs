@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::cache::{Cache, GraphId, PoolId, Reuse, Source, Stats, Stream};
 use crate::driver::{self, Capture, Context, Event};
-use crate::segments::{self, Request, Usage};
+use crate::ledger::{self, Request, Usage};
 use crate::{Error, Result, Variant, require_parent};
 
 /// What `vramreclaim_statistics` reports for one device.
@@ -29,12 +29,12 @@ impl Source for Device {
 
     fn obtain(&mut self, bytes: usize, is_last_try: bool) -> Result<usize> {
         let request = Request { device: self.index, bytes, is_last_try, ..Request::default() };
-        segments::allocate(self.variant, request)
+        ledger::allocate(self.variant, request)
     }
 
     fn give_back(&mut self, address: usize) {
         // The ledger keeps a segment that it could not release, and a trim tries again.
-        segments::free(address).ok();
+        ledger::free(address).ok();
     }
 
     fn wait(&mut self) -> Result<()> {
@@ -122,14 +122,14 @@ impl Plugin {
     pub fn trim(&self) -> Result<()> {
         let trimmed = self.started()?.iter().map(|cache| cache.lock()?.trim());
         let outcomes: Vec<_> = trimmed.collect();
-        segments::retry_releases().and(outcomes.into_iter().collect())
+        ledger::retry_releases().and(outcomes.into_iter().collect())
     }
 
     /// Never calls the driver. A device that has not been used has zeros.
     pub fn statistics(&self, device: i32) -> Result<Statistics> {
         let mut cache = Stats::default();
         self.update_stats(device, |stats| cache = *stats)?;
-        Ok(Statistics { cache, usage: segments::usage(device)? })
+        Ok(Statistics { cache, usage: ledger::usage(device)? })
     }
 
     pub fn update_stats(&self, device: i32, update: impl FnOnce(&mut Stats)) -> Result<()> {

@@ -4,8 +4,8 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 
-use vramreclaim_allocator::segments::{self, Request};
-use vramreclaim_allocator::{Result, Variant, require_parent};
+use crate::ledger::{self, Request};
+use crate::{Result, Variant, require_parent};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Choice {
@@ -56,12 +56,12 @@ pub fn allocate(choice: Choice, device: i32, bytes: usize, retries: bool) -> Res
     let is_last_try = REFUSED.take() == Some((device, bytes)) || !retries;
     let request =
         Request { device, bytes, is_last_try, vram_limit: choice.vram_limit, vram_held_elsewhere };
-    segments::allocate(choice.variant, request)
+    ledger::allocate(choice.variant, request)
         .inspect_err(|_| REFUSED.set((!is_last_try).then_some((device, bytes))))
 }
 
 /// Frees a segment of any variant. Returns false if it is the framework's own to free.
 pub fn free(address: usize) -> Result<bool> {
     selection()?.earlier.remove(&address);
-    segments::free(address)
+    ledger::free(address)
 }

@@ -2,6 +2,7 @@
 //!
 //! The type matters: cuDNN's convolutions catch `c10::OutOfMemoryError`, and nothing else, to try a
 //! plan that needs less.
+#![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_void};
 
