@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::iter::Sum;
 use std::sync::{Mutex, MutexGuard};
 
-use crate::backing::{Order, Placed, take_with_host_memory};
-use crate::driver::{Context, Holding};
+use crate::backing::{Placed, SegmentRequest, take_with_host_memory};
+use crate::driver::{Context, DriverResources};
 use crate::{Error, Result, Variant, require_parent};
 
 /// Segments are multiples of the GPU's page.
@@ -53,7 +53,7 @@ struct Segment {
     usage: Usage,
     /// Whether a cache holds it, and so counts it among its reserved bytes.
     is_cached: bool,
-    holding: Holding,
+    resources: DriverResources,
 }
 
 struct Ledger {
@@ -77,19 +77,19 @@ fn ledger() -> Result<MutexGuard<'static, Ledger>> {
 
 /// Allocates a segment for a cache. It is ready for use on any stream.
 pub fn allocate(variant: Variant, request: Request) -> Result<usize> {
-    take(request, true, |order, holding| variant.backing().take(order, holding))
+    take(request, true, |order, resources| variant.backing().take(order, resources))
 }
 
 /// Allocates a segment of host memory that `device` can use like its own.
 pub fn allocate_on_host(device: i32, bytes: usize) -> Result<usize> {
     let request = Request { device, bytes, ..Request::default() };
-    take(request, false, |order, holding| take_with_host_memory(order, holding, 0))
+    take(request, false, |order, resources| take_with_host_memory(order, resources, 0))
 }
 
 fn take(
     request: Request,
     is_cached: bool,
-    backing: impl FnOnce(&Order, &mut Holding) -> Result<Placed>,
+    backing: impl FnOnce(&SegmentRequest, &mut DriverResources) -> Result<Placed>,
 ) -> Result<usize> {
     let device = request.device;
     let bytes = request.bytes.max(1).checked_next_multiple_of(PAGE_BYTES);
@@ -97,22 +97,26 @@ fn take(
     // Held throughout, so that two threads cannot both take the last of the room.
     let mut ledger = ledger()?;
     let context = &Context::enter(device)?;
-    let order = Order {
+    let order = SegmentRequest {
         request: Request { bytes, ..request },
         context,
         held_on_device: ledger.usage(|segment| segment.is_cached && segment.device == device),
         held_in_all: ledger.usage(|_| true),
         held_on: &|device| ledger.usage(|segment| segment.device == device),
     };
-    let mut segment =
-        Segment { device, usage: Usage::default(), is_cached, holding: Holding::default() };
-    match backing(&order, &mut segment.holding) {
+    let mut segment = Segment {
+        device,
+        usage: Usage::default(),
+        is_cached,
+        resources: DriverResources::default(),
+    };
+    match backing(&order, &mut segment.resources) {
         Ok((address, usage)) => {
             ledger.live.insert(address, Segment { usage, ..segment });
             Ok(address)
         }
         Err(error) => {
-            if segment.holding.release(context).is_err() {
+            if segment.resources.release(context).is_err() {
                 ledger.stranded.push(segment);
             }
             Err(error)
@@ -132,10 +136,10 @@ pub fn free(address: usize) -> Result<bool> {
 
 fn release(mut segment: Segment) -> Result<()> {
     let outcome = Context::enter(segment.device).and_then(|context| {
-        context.wait()?;
-        segment.holding.release(&context)
+        context.synchronize()?;
+        segment.resources.release(&context)
     });
-    if !segment.holding.is_empty() {
+    if !segment.resources.is_empty() {
         ledger()?.stranded.push(segment);
     }
     outcome

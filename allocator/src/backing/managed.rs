@@ -5,9 +5,9 @@ use std::sync::Mutex;
 
 use cudarc::driver::sys::CUdevice_attribute;
 
-use super::{Backing, Order, Placed, require_room};
+use super::{Backing, Placed, SegmentRequest, require_room};
 use crate::Result;
-use crate::driver::{Holding, Place};
+use crate::driver::{DriverResources, Place};
 use crate::ledger::Usage;
 
 pub struct Managed;
@@ -24,7 +24,7 @@ static CEILINGS: Mutex<Ceilings> =
 
 impl Ceilings {
     /// Raises the ceilings to what is free now, and returns the room under them for this device.
-    fn room(&mut self, order: &Order, free_vram: usize, free_host: usize) -> usize {
+    fn room(&mut self, order: &SegmentRequest, free_vram: usize, free_host: usize) -> usize {
         let held = |device| (order.held_on)(device).managed_bytes;
         self.vram_bytes.retain(|&device, _| held(device) > 0);
         if self.vram_bytes.is_empty() {
@@ -49,14 +49,14 @@ impl Backing for Managed {
         )
     }
 
-    fn take(&self, order: &Order, holding: &mut Holding) -> Result<Placed> {
+    fn take(&self, order: &SegmentRequest, resources: &mut DriverResources) -> Result<Placed> {
         let (bytes, allowance) = (order.request.bytes, order.vram_allowance());
         let (free_vram, free_host) = (order.context.vram()?.0.min(allowance), order.host_room());
         let room = CEILINGS.lock()?.room(order, free_vram, free_host);
         require_room(bytes, room.min(free_vram + free_host))?;
 
         let home = if bytes <= allowance { Place::Vram } else { Place::Host };
-        let address = holding.take_managed(order.context, bytes, home)?;
+        let address = resources.take_managed(order.context, bytes, home)?;
         Ok((address, Usage { managed_bytes: bytes, ..Usage::default() }))
     }
 }

@@ -12,13 +12,13 @@ pub use pinned::Pinned;
 pub use pooled::Pooled;
 pub use spill::{Spill, take_with_host_memory};
 
-use crate::driver::{Context, Holding};
+use crate::driver::{Context, DriverResources};
 use crate::host::Ram;
 use crate::ledger::{Request, Usage};
 use crate::{Error, Result};
 
 /// A request, with what a backing needs to know to decide on it.
-pub struct Order<'a> {
+pub struct SegmentRequest<'a> {
     pub request: Request,
     pub context: &'a Context,
     pub held_on_device: Usage,
@@ -34,11 +34,11 @@ pub trait Backing: Sync {
     /// The capability it depends on, and that capability's name for users.
     fn needs(&self) -> (CUdevice_attribute, &'static str);
 
-    /// Takes memory, noting each step in `holding`, which the caller releases on failure too.
-    fn take(&self, order: &Order, holding: &mut Holding) -> Result<Placed>;
+    /// Takes memory, noting each step in `resources`, which the caller releases on failure too.
+    fn take(&self, order: &SegmentRequest, resources: &mut DriverResources) -> Result<Placed>;
 }
 
-impl Order<'_> {
+impl SegmentRequest<'_> {
     /// How much more VRAM the user's limit allows.
     fn vram_allowance(&self) -> usize {
         let held = self.held_on_device;

@@ -2,9 +2,9 @@
 
 use cudarc::driver::sys::CUdevice_attribute;
 
-use super::{Backing, Order, Placed, require_room};
+use super::{Backing, Placed, SegmentRequest, require_room};
 use crate::Result;
-use crate::driver::Holding;
+use crate::driver::DriverResources;
 use crate::ledger::Usage;
 
 pub struct Pinned;
@@ -14,10 +14,10 @@ impl Backing for Pinned {
         (CUdevice_attribute::CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING, "unified addressing")
     }
 
-    fn take(&self, order: &Order, holding: &mut Holding) -> Result<Placed> {
+    fn take(&self, order: &SegmentRequest, resources: &mut DriverResources) -> Result<Placed> {
         let bytes = order.request.bytes;
         require_room(bytes, order.host_room())?;
-        let address = holding.take_pinned(order.context, bytes)?;
+        let address = resources.take_pinned(order.context, bytes)?;
         Ok((address, Usage::split(0, bytes)))
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Mutex;
 
 use cudarc::driver::sys::CUdevice_attribute;
 
-use super::{Backing, Order, Placed};
-use crate::driver::{Holding, Pool};
+use super::{Backing, Placed, SegmentRequest};
+use crate::driver::{DriverResources, Pool};
 use crate::ledger::Usage;
 use crate::{Error, Result};
 
@@ -22,19 +22,19 @@ impl Backing for Pooled {
         )
     }
 
-    fn take(&self, order: &Order, holding: &mut Holding) -> Result<Placed> {
+    fn take(&self, order: &SegmentRequest, resources: &mut DriverResources) -> Result<Placed> {
         let bytes = order.request.bytes;
         if bytes > order.vram_allowance() {
             return Err(Error::OverLimit);
         }
         if !order.context.has_full_peer_access()? {
-            return Ok((holding.take_vram(order.context, bytes)?, Usage::split(bytes, 0)));
+            return Ok((resources.take_vram(order.context, bytes)?, Usage::split(bytes, 0)));
         }
         let pool = match POOLS.lock()?.entry(order.context.device) {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(slot) => *slot.insert(Pool::create(order.context)?),
         };
-        let address = holding.take_pooled(order.context, bytes, pool)?;
+        let address = resources.take_pooled(order.context, bytes, pool)?;
         Ok((address, Usage::split(bytes, 0)))
     }
 }

@@ -5,8 +5,8 @@
 
 use cudarc::driver::sys::CUdevice_attribute;
 
-use super::{Backing, Order, Pinned, Placed, require_room};
-use crate::driver::Holding;
+use super::{Backing, Pinned, Placed, SegmentRequest, require_room};
+use crate::driver::DriverResources;
 use crate::ledger::{PAGE_BYTES, Usage};
 use crate::torch::operators;
 use crate::{Error, Result};
@@ -29,7 +29,7 @@ fn small_reserve(usable_vram: usize) -> usize {
 }
 
 /// How much VRAM this segment may take.
-fn vram_share(order: &Order) -> Result<usize> {
+fn vram_share(order: &SegmentRequest) -> Result<usize> {
     let bytes = order.request.bytes;
     let (free, total) = order.context.vram()?;
     let room = free.saturating_sub(native_reserve(total)).min(order.vram_allowance());
@@ -49,11 +49,11 @@ impl Backing for Spill {
         Pinned.needs()
     }
 
-    fn take(&self, order: &Order, holding: &mut Holding) -> Result<Placed> {
+    fn take(&self, order: &SegmentRequest, resources: &mut DriverResources) -> Result<Placed> {
         let bytes = order.request.bytes;
         let mut share = vram_share(order)?;
         if bytes <= share {
-            match holding.take_vram(order.context, bytes) {
+            match resources.take_vram(order.context, bytes) {
                 Err(Error::DeviceFull) => share = 0,
                 taken => return Ok((taken?, Usage::split(bytes, 0))),
             }
@@ -63,27 +63,27 @@ impl Backing for Spill {
         if !order.request.is_last_try && order.held_on_device.host_bytes == 0 {
             return Err(Error::DeviceFull);
         }
-        take_with_host_memory(order, holding, share / PAGE_BYTES * PAGE_BYTES)
+        take_with_host_memory(order, resources, share / PAGE_BYTES * PAGE_BYTES)
     }
 }
 
 /// A segment that is host memory, but for its first `vram_bytes`.
 pub fn take_with_host_memory(
-    order: &Order,
-    holding: &mut Holding,
+    order: &SegmentRequest,
+    resources: &mut DriverResources,
     vram_bytes: usize,
 ) -> Result<Placed> {
     if !order.context.has_full_peer_access()? {
-        return Pinned.take(order, holding);
+        return Pinned.take(order, resources);
     }
     let host_bytes = order.request.bytes - vram_bytes;
     require_room(host_bytes, order.host_room())?;
-    match holding.take_mapped(order.context, vram_bytes, host_bytes) {
+    match resources.take_mapped(order.context, vram_bytes, host_bytes) {
         // Drivers before CUDA 12.2 and some containers refuse host pages, each with its own code,
         // and another process may have taken the VRAM. Pinned memory needs neither.
         Err(_) => {
-            holding.release(order.context)?;
-            Pinned.take(order, holding)
+            resources.release(order.context)?;
+            Pinned.take(order, resources)
         }
         Ok(address) => Ok((address, Usage::split(vram_bytes, host_bytes))),
     }

@@ -12,15 +12,15 @@ pub const ALIGNMENT: usize = 512;
 /// Blocks up to this size have segments of their own, so that they never pin a large one.
 pub const LARGEST_SMALL_BLOCK: usize = MIB;
 
-/// Freed bytes below this are not worth a device-wide wait: the cache grows instead.
-pub const WORTH_A_WAIT: usize = 8 * MIB;
+/// Fewer pending bytes than this are not worth synchronising the device: the cache grows instead.
+pub const MIN_PENDING_BYTES: usize = 8 * MIB;
 
 const LARGEST_SHARED_SEGMENT: usize = 20 * MIB;
 
-/// The size of a new segment. Middling blocks share one, as rounding each up would waste too much.
+/// The size of a new segment. Medium blocks share one, as rounding each up would waste too much.
 pub fn segment_bytes(block: usize, peak: usize) -> usize {
-    let is_middling = (LARGEST_SMALL_BLOCK + 1..LARGEST_SHARED_SEGMENT / 2).contains(&block);
-    let shared = if is_middling { (peak / 64).min(LARGEST_SHARED_SEGMENT) } else { 0 };
+    let is_medium = (LARGEST_SMALL_BLOCK + 1..LARGEST_SHARED_SEGMENT / 2).contains(&block);
+    let shared = if is_medium { (peak / 64).min(LARGEST_SHARED_SEGMENT) } else { 0 };
     block.max(shared).next_multiple_of(PAGE_BYTES)
 }
 
@@ -34,7 +34,8 @@ pub fn budget(peak: usize) -> usize {
     (peak + peak / 8).max(32 * MIB)
 }
 
-/// How many freed bytes may go unseen by the placement of a large block, which they make worse.
-pub fn patience(peak: usize) -> usize {
-    (peak / 64).max(WORTH_A_WAIT)
+/// Synchronise before a large allocation once this many freed bytes are pending. Best fit does
+/// worse when it cannot see them.
+pub fn max_pending_bytes(peak: usize) -> usize {
+    (peak / 64).max(MIN_PENDING_BYTES)
 }

@@ -49,7 +49,7 @@ impl Model {
 impl Source for Model {
     type Fence = (Stream, usize);
 
-    fn obtain(&mut self, bytes: usize, _: bool) -> Result<usize> {
+    fn allocate_segment(&mut self, bytes: usize, _: bool) -> Result<usize> {
         if self.segments.values().sum::<usize>() + bytes > self.capacity {
             return Err(Error::DeviceFull);
         }
@@ -61,13 +61,13 @@ impl Source for Model {
         Ok(address)
     }
 
-    fn give_back(&mut self, address: usize) {
-        self.wait().expect("no segment is freed during a capture");
+    fn free_segment(&mut self, address: usize) {
+        self.synchronize().expect("no segment is freed during a capture");
         let bytes = self.segments.remove(&address).expect("a known segment");
         assert_eq!(self.graph_holding(&(address..address + bytes)), None);
     }
 
-    fn wait(&mut self) -> Result<()> {
+    fn synchronize(&mut self) -> Result<()> {
         if self.capturing.is_some() {
             return Err(Error::Unsupported("wait during a capture"));
         }
@@ -185,8 +185,8 @@ impl Program {
         let totals: Vec<_> = cache.arenas.values().map(Arena::check_invariants).collect();
         let reserved: usize = totals.iter().map(|total| total.0).sum();
         let in_holes: usize = totals.iter().map(|total| total.1).sum();
-        let fenced: usize = cache.fenced.iter().map(|(lease, _)| lease.bytes).sum();
-        let taken = cache.stats.allocated_bytes.current + cache.waiting_bytes + fenced;
+        let fenced: usize = cache.fenced.iter().map(|(live, _)| live.bytes).sum();
+        let taken = cache.stats.allocated_bytes.current + cache.pending_bytes + fenced;
         assert_eq!(reserved, in_holes + taken);
         assert_eq!(reserved, cache.stats.reserved_bytes.current);
         assert_eq!(reserved, cache.source.segments.values().sum());
@@ -197,7 +197,7 @@ impl Program {
 #[test]
 fn random_programs_never_get_memory_that_is_in_use() {
     for seed in 0..60 {
-        let reuse = [Reuse::AfterWait, Reuse::InStreamOrder][seed % 2];
+        let reuse = [Reuse::AfterSynchronize, Reuse::InStreamOrder][seed % 2];
         let capacity = [128 * MIB, 512 * MIB, usize::MAX / 2][seed % 3];
         println!("seed {seed}");
         let mut program = Program {
@@ -226,7 +226,7 @@ fn roomy(reuse: Reuse) -> Cache<Model> {
 
 #[test]
 fn a_repeated_step_stops_calling_the_driver() {
-    for reuse in [Reuse::AfterWait, Reuse::InStreamOrder] {
+    for reuse in [Reuse::AfterSynchronize, Reuse::InStreamOrder] {
         let mut cache = roomy(reuse);
         let mut run_steps = |count| {
             for _ in 0..count {
@@ -243,7 +243,7 @@ fn a_repeated_step_stops_calling_the_driver() {
 
 #[test]
 fn one_wait_serves_many_small_blocks() {
-    let mut cache = roomy(Reuse::AfterWait);
+    let mut cache = roomy(Reuse::AfterSynchronize);
     for _ in 0..100_000 {
         let address = cache.allocate(4096, 0).unwrap();
         cache.free(address, 0);
@@ -265,10 +265,10 @@ fn growing_tensors_do_not_pile_up() {
 
 #[test]
 fn a_capture_reuses_blocks_only_if_other_streams_are_reported() {
-    for (is_announced, expected) in [(true, 1), (false, 10)] {
-        let mut cache = roomy(Reuse::AfterWait);
+    for (is_torch_capture, expected) in [(true, 1), (false, 10)] {
+        let mut cache = roomy(Reuse::AfterSynchronize);
         cache.source.capturing = Some(1);
-        if is_announced {
+        if is_torch_capture {
             cache.begin_capture((1, 0));
         }
         let addresses = (0..10).map(|_| {

@@ -38,7 +38,7 @@ enum Resource {
 /// Each step is noted as it succeeds and crossed out as it is undone, so a failure halfway through
 /// either direction loses nothing.
 #[derive(Default)]
-pub struct Holding(Vec<Resource>);
+pub struct DriverResources(Vec<Resource>);
 
 fn on_device(id: i32) -> sys::CUmemLocation {
     let type_ = CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
@@ -75,7 +75,7 @@ impl Pool {
     }
 }
 
-impl Holding {
+impl DriverResources {
     pub fn take_vram(&mut self, _: &Context, bytes: usize) -> Result<usize> {
         let mut address = 0;
         // SAFETY: the only pointer is to a local.

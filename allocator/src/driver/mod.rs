@@ -18,7 +18,7 @@ use std::sync::Mutex;
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUstreamCaptureMode};
 
-pub use memory::{Holding, Place, Pool};
+pub use memory::{DriverResources, Place, Pool};
 pub use streams::{Capture, Event};
 
 use crate::{Code, Error, Result};
@@ -121,7 +121,7 @@ impl Context {
     }
 
     /// Waits for all work on the device.
-    pub fn wait(&self) -> Result<()> {
+    pub fn synchronize(&self) -> Result<()> {
         // SAFETY: it takes no arguments.
         unsafe { cuda!(cuCtxSynchronize()) }
     }

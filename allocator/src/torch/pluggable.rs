@@ -27,18 +27,18 @@ struct Device {
 impl Source for Device {
     type Fence = Event;
 
-    fn obtain(&mut self, bytes: usize, is_last_try: bool) -> Result<usize> {
+    fn allocate_segment(&mut self, bytes: usize, is_last_try: bool) -> Result<usize> {
         let request = Request { device: self.index, bytes, is_last_try, ..Request::default() };
         ledger::allocate(self.variant, request)
     }
 
-    fn give_back(&mut self, address: usize) {
+    fn free_segment(&mut self, address: usize) {
         // The ledger keeps a segment that it could not release, and a trim tries again.
         ledger::free(address).ok();
     }
 
-    fn wait(&mut self) -> Result<()> {
-        Context::enter(self.index)?.wait()
+    fn synchronize(&mut self) -> Result<()> {
+        Context::enter(self.index)?.synchronize()
     }
 
     fn fence(&mut self, stream: Stream) -> Option<Event> {
@@ -158,7 +158,7 @@ impl Plugin {
         variant.check_support()?;
         let reuse = match variant {
             Variant::Async => Reuse::InStreamOrder,
-            Variant::Cpu | Variant::Managed | Variant::Spill => Reuse::AfterWait,
+            Variant::Cpu | Variant::Managed | Variant::Spill => Reuse::AfterSynchronize,
         };
         let caches = (0..driver::device_count()?).map(|index| {
             let device = Device { variant, index, graphs: FxHashMap::default() };
