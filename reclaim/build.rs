@@ -9,7 +9,7 @@ const VARIANTS: [&str; 4] = ["managed", "cpu", "async", "spill"];
 
 fn main() -> Result<(), Box<dyn Error>> {
     // Nothing else tells Cargo of a new file in `src/frameworks`, which no `mod` line names.
-    for input in ["../allocator", "../Cargo.toml", "src/frameworks"] {
+    for input in ["../allocator", "../platform", "../Cargo.toml", "src/frameworks"] {
         println!("cargo::rerun-if-changed={input}");
     }
     let (out, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);

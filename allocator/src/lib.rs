@@ -6,14 +6,11 @@
 
 mod backing;
 pub mod cache;
-mod cgroup;
-pub mod clients;
 mod code;
 mod driver;
 pub mod entry_point;
 mod error;
 mod fork;
-pub mod host;
 pub mod ledger;
 pub mod selection;
 pub mod torch;

@@ -8,8 +8,8 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::PyResult;
 use rustix::process::{Resource, getrlimit};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
-pub use vramreclaim_allocator::host::Ram;
 use vramreclaim_allocator::segments;
+pub use vramreclaim_platform::host::ram::Ram;
 
 use crate::error::ReclaimError;
 

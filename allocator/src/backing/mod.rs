@@ -13,9 +13,9 @@ pub use pooled::Pooled;
 pub use spill::{Spill, take_with_host_memory};
 
 use crate::driver::{Context, DriverResources};
-use crate::host::Ram;
 use crate::ledger::{Request, Usage};
 use crate::{Error, Result};
+use vramreclaim_platform::host::ram::Ram;
 
 /// A request, with what a backing needs to know to decide on it.
 pub struct SegmentRequest<'a> {

@@ -6,7 +6,7 @@ use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use vramreclaim_allocator::clients;
+use vramreclaim_platform::host::libraries;
 
 use super::meter::Reading;
 use super::plan::Plan;
@@ -131,7 +131,7 @@ fn require_known_owners(py: Python<'_>, gpu: u32, lost: &[&str]) -> PyResult<()>
         // `jaxlib` and `jax_plugins` are JAX's, and `torchvision` allocates through torch.
         package.is_some_and(|package| packages.iter().any(|known| package.starts_with(known)))
     };
-    let libraries = clients::with_kernels();
+    let libraries = libraries::with_kernels();
     let unknown = libraries.iter().filter(|library| !is_known(library));
     let names =
         unknown.filter_map(|library| library.file_name()).map(|name| name.display()).join(", ");

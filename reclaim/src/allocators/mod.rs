@@ -3,7 +3,6 @@
 mod arguments;
 pub mod cupy;
 mod host_memory;
-mod imports;
 mod library;
 mod pluggable;
 mod redirect;

@@ -8,8 +8,8 @@ use std::sync::OnceLock;
 
 use vramreclaim_allocator::{Error, adopt_current_device, contain_panics};
 
-use super::imports::{Import, open_loaded};
 use super::selection;
+use vramreclaim_platform::host::got::{Import, open_loaded};
 
 pub const LIBRARY: &str = "libc10_cuda.so";
 

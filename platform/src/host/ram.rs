@@ -2,7 +2,7 @@
 
 use sysinfo::{MemoryRefreshKind, System};
 
-use crate::cgroup::Cgroup;
+use super::cgroup::Cgroup;
 
 #[derive(Clone, Copy)]
 pub struct Ram {

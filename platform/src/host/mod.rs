@@ -1,0 +1,6 @@
+//! The operating system.
+
+mod cgroup;
+pub mod got;
+pub mod libraries;
+pub mod ram;

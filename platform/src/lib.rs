@@ -1,0 +1,3 @@
+//! What vramreclaim asks of the operating system.
+
+pub mod host;
