@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 
 use procfs::process::{MountInfo, Process};
 
+use super::field;
+
 /// The names that differ between the two versions of the memory controller.
 struct Interface {
     limit: &'static str,
@@ -85,19 +87,15 @@ impl Cgroup {
         let number = |file| read_to_string(folder.join(file)).ok()?.trim().parse::<u64>().ok();
         let mut bytes = number(self.interface.limit)?;
         let stat = read_to_string(folder.join("memory.stat")).unwrap_or_default();
-        let field = |key: &str| {
-            let value = stat.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix(' '))?;
-            value.parse::<u64>().ok()
-        };
+        let field = |key| field(&stat, key);
         // v1 also tells of a limit above the mount.
         bytes = bytes.min(field("hierarchical_memory_limit").unwrap_or(u64::MAX));
         if bytes >= machine_bytes {
             return None;
         }
         // v1 does not say how much of its kernel memory is reclaimable. Nearly all is dentries.
-        let reclaimable =
-            self.interface.reclaimable.iter().filter_map(|key| field(key)).sum::<u64>()
-                + number("memory.kmem.usage_in_bytes").unwrap_or(0);
+        let reclaimable = self.interface.reclaimable.iter().copied().filter_map(field).sum::<u64>()
+            + number("memory.kmem.usage_in_bytes").unwrap_or(0);
         Some(Limit {
             bytes,
             unreclaimable_bytes: number(self.interface.usage)

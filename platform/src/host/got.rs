@@ -1,16 +1,11 @@
-//! The slots through which a loaded library calls the functions that it imports.
-#![allow(unsafe_code)]
+//! Patches a loaded library's GOT entries, to redirect the functions that it imports.
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use libloading::os::unix::{Library, RTLD_LAZY};
+use libloading::os::unix::Library;
 use plt_rs::{DynamicLibrary, collect_modules};
 
-/// Opens a library only if it is already loaded.
-pub fn open_loaded(path: &str) -> Option<Library> {
-    // SAFETY: with `RTLD_NOLOAD` no code runs.
-    unsafe { Library::open(Some(path), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
-}
+use super::libraries::open_loaded;
 
 pub struct Import {
     slot: &'static AtomicUsize,

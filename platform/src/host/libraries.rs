@@ -1,10 +1,11 @@
-//! The libraries in this process that may have taken GPU memory. The driver keeps no such list.
+//! The shared libraries in this process.
 
 use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use elf::ElfStream;
 use elf::endian::AnyEndian;
+use libloading::os::unix::{Library, RTLD_LAZY};
 
 /// How the names of NVIDIA's own libraries begin. They allocate only for whoever calls them.
 const TOOLKIT: [&str; 12] = [
@@ -21,6 +22,12 @@ const TOOLKIT: [&str; 12] = [
     "libnccl",
     "libnv",
 ];
+
+/// Opens a library only if it is already loaded.
+pub fn open_loaded(path: &str) -> Option<Library> {
+    // SAFETY: with `RTLD_NOLOAD` no code runs.
+    unsafe { Library::open(Some(path), RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+}
 
 /// The loaded libraries that carry CUDA kernels, other than the toolkit's.
 pub fn with_kernels() -> Vec<PathBuf> {

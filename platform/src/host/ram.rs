@@ -1,8 +1,7 @@
-//! How much RAM there is, so that running out is an error and not a visit from the OOM killer.
-
-use sysinfo::{MemoryRefreshKind, System};
+//! How much RAM there is, so that running out can be an error and not an OOM kill.
 
 use super::cgroup::Cgroup;
+use super::field;
 
 #[derive(Clone, Copy)]
 pub struct Ram {
@@ -13,16 +12,14 @@ pub struct Ram {
 }
 
 impl Ram {
-    /// `locked_bytes` is what this process has pinned for a GPU.
-    pub fn now(locked_bytes: usize) -> Option<Self> {
-        let mut system = System::new().ok()?;
-        system.refresh_memory_specifics(MemoryRefreshKind::nothing().with_ram());
-        let (mut total_bytes, mut available_bytes) =
-            (system.total_memory(), system.available_memory());
-
+    /// `pinned_bytes` is what this process has pinned for a GPU.
+    pub fn now(pinned_bytes: usize) -> Option<Self> {
+        let meminfo = std::fs::read_to_string("/proc/meminfo").ok()?;
+        let mut total_bytes = field(&meminfo, "MemTotal:")? * 1024;
+        let mut available_bytes = field(&meminfo, "MemAvailable:")? * 1024;
         for limit in Cgroup::of_this_process().map_or(Vec::new(), |own| own.limits(total_bytes)) {
             total_bytes = total_bytes.min(limit.bytes);
-            available_bytes = available_bytes.min(limit.room_bytes(locked_bytes as u64));
+            available_bytes = available_bytes.min(limit.room_bytes(pinned_bytes as u64));
         }
         Some(Self { total_bytes, available_bytes })
     }

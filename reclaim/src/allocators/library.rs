@@ -9,7 +9,7 @@ use libloading::os::unix::Library as Handle;
 use rustc_hash::FxBuildHasher;
 use vramreclaim_allocator::torch::pluggable::Statistics;
 
-use vramreclaim_platform::host::got::open_loaded;
+use vramreclaim_platform::host::libraries::open_loaded;
 
 /// The addresses of the functions that torch's setters take.
 #[derive(Clone, Copy)]

@@ -9,7 +9,8 @@ use std::sync::OnceLock;
 use vramreclaim_allocator::{Error, adopt_current_device, contain_panics};
 
 use super::selection;
-use vramreclaim_platform::host::got::{Import, open_loaded};
+use vramreclaim_platform::host::got::Import;
+use vramreclaim_platform::host::libraries::open_loaded;
 
 pub const LIBRARY: &str = "libc10_cuda.so";
 

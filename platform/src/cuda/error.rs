@@ -1,0 +1,95 @@
+//! Why a call to the driver fails.
+
+use std::ffi::{CStr, c_char};
+use std::fmt;
+use std::sync::OnceLock;
+
+use super::loader::find;
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+pub enum Error {
+    #[error("{call} failed with {code}")]
+    Failed { call: &'static str, code: Code },
+    #[error("no NVIDIA driver is installed")]
+    NoDriver,
+    #[error("CUDA has not started in this process")]
+    NotStarted,
+    #[error("the NVIDIA driver is too old: it has no {0}")]
+    MissingSymbol(&'static str),
+    #[error("there is no GPU {0}")]
+    NoSuchDevice(i32),
+}
+
+impl Error {
+    /// The nearest code. The CUDA runtime numbers its errors as the driver does.
+    pub fn code(&self) -> Code {
+        match self {
+            Self::Failed { code, .. } => *code,
+            Self::NoDriver | Self::NotStarted => Code::NOT_INITIALIZED,
+            Self::MissingSymbol(_) => Code::NOT_SUPPORTED,
+            Self::NoSuchDevice(_) => Code::INVALID_DEVICE,
+        }
+    }
+
+    /// Whether every later call in the context fails too, so that only a new process helps.
+    pub fn is_fatal(&self) -> bool {
+        matches!(
+            self.code().0,
+            214 // uncorrectable ECC error
+                | 226 // contained error
+                | 700 // illegal address
+                | 702 // launch timeout
+                | 710 // device-side assert
+                | 714
+                ..=719 // a kernel's stack error, bad instruction, bad address or other fault
+                | 721 // tensor memory leak
+                | 810 // MPS client terminated
+                | 911 // error in an external device
+        )
+    }
+}
+
+/// A `CUresult`. It is no enum, because each driver release adds codes.
+#[repr(transparent)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Code(pub u32);
+
+impl Code {
+    pub const SUCCESS: Self = Self(0);
+    pub const INVALID_VALUE: Self = Self(1);
+    pub const OUT_OF_MEMORY: Self = Self(2);
+    pub const NOT_INITIALIZED: Self = Self(3);
+    pub const INVALID_DEVICE: Self = Self(101);
+    pub const NOT_SUPPORTED: Self = Self(801);
+    pub const CAPTURE_INVALIDATED: Self = Self(901);
+    pub const UNKNOWN: Self = Self(999);
+
+    #[inline]
+    pub(crate) fn check(self, call: &'static str) -> Result<()> {
+        if self == Self::SUCCESS { Ok(()) } else { Err(Error::Failed { call, code: self }) }
+    }
+
+    /// The driver's own name for it.
+    fn name(self) -> Option<&'static CStr> {
+        type GetErrorName = unsafe extern "C" fn(Code, &mut *const c_char) -> Code;
+        static ADDRESS: OnceLock<usize> = OnceLock::new();
+        let address = find("cuGetErrorName", &ADDRESS).ok()?;
+        let mut name = std::ptr::null();
+        // SAFETY: the signature is that in `cuda.h`, and success leaves a static, terminated name.
+        unsafe {
+            let found = std::mem::transmute::<usize, GetErrorName>(address)(self, &mut name);
+            (found == Self::SUCCESS).then(|| CStr::from_ptr(name))
+        }
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.name() {
+            Some(name) => out.write_str(&name.to_string_lossy()),
+            None => write!(out, "CUDA error {}", self.0),
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Gives a driver resource back when its owner is dropped, and keeps it for a retry if that fails.
+
+use parking_lot::Mutex;
+
+use super::{Context, DeviceId, Result};
+
+type Release = Box<dyn FnMut() -> Result<()> + Send + Sync>;
+
+static REFUSED: Mutex<Vec<Guard>> = Mutex::new(Vec::new());
+
+pub(super) struct Guard {
+    device: DeviceId,
+    release: Option<Release>,
+}
+
+impl Guard {
+    /// `release` runs in the same context, on any thread, until it has succeeded once.
+    pub fn new(
+        context: &Context,
+        release: impl FnMut() -> Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self { device: context.device(), release: Some(Box::new(release)) }
+    }
+
+    pub fn release(&mut self) -> Result<()> {
+        if let Some(release) = &mut self.release {
+            let _current = Context::enter_existing(self.device)?;
+            release()?;
+        }
+        self.release = None;
+        Ok(())
+    }
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        if self.release().is_err() {
+            REFUSED.lock().push(Self { device: self.device, release: self.release.take() });
+        }
+    }
+}
+
+/// Tries again to give back all that the driver would not take when it was dropped.
+pub fn retry_releases() -> Result<()> {
+    let refused = std::mem::take(&mut *REFUSED.lock());
+    let outcomes: Vec<_> = refused.into_iter().map(|mut guard| guard.release()).collect();
+    outcomes.into_iter().collect()
+}

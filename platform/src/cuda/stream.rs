@@ -1,0 +1,123 @@
+//! Streams, events and graph capture.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::{Arc, Weak};
+
+use cudarc::driver::sys::{self, CUstreamCaptureStatus::*};
+
+use super::guard::Guard;
+use super::loader::cuda;
+use super::{Code, Context, Error, Result};
+
+/// A `CUstream`, which may be the caller's own, and is trusted as the driver trusts it.
+pub type StreamHandle = usize;
+/// Unique to one capture.
+pub type GraphId = u64;
+
+/// The legacy stream, or one of our own that does not wait for it.
+pub struct Stream {
+    pub handle: StreamHandle,
+    _guard: Option<Guard>,
+}
+
+impl Stream {
+    pub const LEGACY: Self = Self { handle: 0, _guard: None };
+
+    pub fn new(context: &Context) -> Result<Self> {
+        let (mut stream, flags) = (null_mut(), sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
+        // SAFETY: the only pointer is to a local.
+        unsafe { cuda!(cuStreamCreate(&mut stream, flags)) }?;
+        let handle = stream as StreamHandle;
+        // SAFETY: the guard alone owns the stream.
+        let destroy = move || unsafe { cuda!(cuStreamDestroy_v2(handle as _)) };
+        Ok(Self { handle, _guard: Some(Guard::new(context, destroy)) })
+    }
+
+    pub fn synchronize(&self) -> Result<()> {
+        // SAFETY: the stream lives as long as `self`.
+        unsafe { cuda!(cuStreamSynchronize(self.handle as _)) }
+    }
+}
+
+/// A point in a stream's work.
+pub struct Event(usize);
+
+impl Event {
+    pub fn record(_: &Context, stream: StreamHandle) -> Result<Self> {
+        let mut handle = null_mut();
+        let untimed = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the only pointer is to a local.
+        unsafe { cuda!(cuEventCreate(&mut handle, untimed)) }?;
+        let event = Self(handle as usize);
+        // SAFETY: the event was just created.
+        unsafe { cuda!(cuEventRecord(handle, stream as _)) }?;
+        Ok(event)
+    }
+
+    pub fn has_passed(&self, _: &Context) -> bool {
+        // SAFETY: the event lives as long as `self`.
+        unsafe { cuda!(cuEventQuery(self.0 as _)) }.is_ok()
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: nothing else holds the handle.
+        unsafe { cuda!(cuEventDestroy_v2(self.0 as _)) }.ok();
+    }
+}
+
+/// A graph that a stream is capturing into.
+pub struct Capture {
+    pub id: GraphId,
+    graph: sys::CUgraph,
+}
+
+impl Capture {
+    #[inline]
+    pub fn on(stream: StreamHandle) -> Result<Option<Self>> {
+        let mut status = CU_STREAM_CAPTURE_STATUS_NONE as u32;
+        // The legacy stream cannot be captured.
+        if stream != 0 {
+            // SAFETY: the only pointer is to a local, as wide as the enum.
+            unsafe { cuda!(cuStreamIsCapturing(stream as _, (&raw mut status).cast())) }?;
+        }
+        if status == CU_STREAM_CAPTURE_STATUS_NONE as u32 {
+            return Ok(None);
+        }
+        if status != CU_STREAM_CAPTURE_STATUS_ACTIVE as u32 {
+            return Err(Error::Failed { call: "graph capture", code: Code::CAPTURE_INVALIDATED });
+        }
+        let (mut id, mut graph, status) = (0, null_mut(), (&raw mut status).cast());
+        let (nodes, count) = (null_mut(), null_mut());
+        // SAFETY: the pointers are to locals, or null where that is allowed.
+        unsafe {
+            cuda!(cuStreamGetCaptureInfo_v2(stream as _, status, &mut id, &mut graph, nodes, count))
+        }?;
+        Ok(Some(Self { id, graph }))
+    }
+
+    /// A reference that dies once the graph, its instances and their launches are all gone.
+    pub fn watch(&self, _: &Context) -> Result<Weak<()>> {
+        unsafe extern "C" fn let_go(token: *mut c_void) {
+            // SAFETY: the token came from `into_raw`, and this runs once.
+            drop(unsafe { Arc::from_raw(token.cast::<()>()) });
+        }
+        let token = Arc::new(());
+        let watcher = Arc::downgrade(&token);
+        let token = Arc::into_raw(token).cast_mut().cast();
+        let unsynchronized = sys::CUuserObject_flags::CU_USER_OBJECT_NO_DESTRUCTOR_SYNC as u32;
+        let hand_over = sys::CUuserObjectRetain_flags::CU_GRAPH_USER_OBJECT_MOVE as u32;
+        let mut object = null_mut();
+        // SAFETY: the graph lives while it is captured. The token has one owner at each step:
+        // this function, then the object, then the graph.
+        unsafe {
+            cuda!(cuUserObjectCreate(&mut object, token, Some(let_go), 1, unsynchronized))
+                .inspect_err(|_| let_go(token))?;
+            cuda!(cuGraphRetainUserObject(self.graph, object, 1, hand_over))
+                .inspect_err(|_| drop(cuda!(cuUserObjectRelease(object, 1))))?;
+        }
+        Ok(watcher)
+    }
+}
