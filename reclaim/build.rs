@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-const VARIANTS: [&str; 4] = ["managed", "cpu", "async", "spill"];
+#[path = "../allocator/src/variant.rs"]
+mod variant;
 
 fn main() -> Result<(), Box<dyn Error>> {
     // Nothing else tells Cargo of a new file in `src/frameworks`, which no `mod` line names.
@@ -17,7 +18,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     // The outer build holds the lock on its own target folder.
     let target_folder = out.join("target");
     let built = target_folder.join(&target).join(&profile).join("libvramreclaim_allocator.so");
-    for variant in VARIANTS {
+    for variant in variant::Variant::ALL.map(variant::Variant::name) {
         let status = Command::new(env::var("CARGO")?)
             .args(["build", "--manifest-path=../allocator/Cargo.toml", "--no-default-features"])
             .args(["--features", variant, "--target", &target])

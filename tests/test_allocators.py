@@ -61,7 +61,7 @@ def test_a_machine_without_a_gpu_says_so():
     )
 
 
-def test_a_torch_that_cannot_be_redirected_is_left_alone(tmp_path):
+def test_a_torch_with_other_symbols_is_left_alone(tmp_path):
     source = b"int cudaMalloc(); int allocate() { return cudaMalloc(); }"
     library = tmp_path / "libc10_cuda.so"
     subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, check=True)
@@ -74,6 +74,8 @@ def test_a_torch_that_cannot_be_redirected_is_left_alone(tmp_path):
         with pytest.raises(reclaim.ReclaimError, match="cannot be redirected.*pluggable_allocator"):
             reclaim.use_allocator("spill")
         assert reclaim._core.allocators().current == "default"
+        with pytest.raises(reclaim.ReclaimError, match="exceptions are not as expected"):
+            reclaim.pluggable_allocator("spill")
     """)
 
 
@@ -293,4 +295,18 @@ def test_managed_memory_counts_as_far_as_it_is_in_vram(switch):
         assert report.notes == [
             "GPU 0: 1.0 GiB of managed memory was freed, of which 600.0 MiB was in VRAM"
         ]
+    """)
+
+
+@needs_cuda_build
+def test_a_pluggable_allocator_shares_the_modules_ledger_and_raises_torchs_error():
+    run("""
+        change_current_allocator(reclaim.pluggable_allocator("cpu"))
+        kept, values = tensor(64), torch.arange(MiB).cuda()
+        assert "libvramreclaim_cpu" not in Path("/proc/self/maps").read_text()
+        assert reclaim.spill("values").moved and where() == (0, 72)
+        (host,) = reclaim.status().host.frameworks
+        assert host.tensor_bytes == 64 * MiB, "spilled data is not the cache's"
+        with pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory. The cpu"):
+            tensor(1 << 24)
     """)

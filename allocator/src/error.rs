@@ -3,9 +3,8 @@
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use bytesize::ByteSize;
-
-use crate::Code;
-use crate::entry_point::Missing;
+use vramreclaim_platform::cuda::{self, Code, DeviceId};
+use vramreclaim_platform::host::fork;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -17,16 +16,12 @@ pub enum Error {
     OverLimit,
     #[error("only {} more host memory can be taken safely", ByteSize(*.room as u64))]
     HostFull { room: usize },
-    #[error("{call} failed with {code}")]
-    Driver { call: &'static str, code: Code },
-    #[error("no NVIDIA driver is installed")]
-    NoDriver,
-    #[error("the NVIDIA driver is too old: it has no {0}")]
-    MissingSymbol(&'static str),
+    #[error(transparent)]
+    Driver(cuda::Error),
     #[error("this GPU or its driver has no {0}")]
     Unsupported(&'static str),
-    #[error("there is no GPU {0}")]
-    NoSuchDevice(i32),
+    #[error("there is no GPU {}", *.0 as i32)]
+    NoSuchDevice(DeviceId),
     #[error("the size is negative")]
     NegativeSize,
     #[error("CUDA cannot be used in a forked process: use the 'spawn' start method")]
@@ -41,13 +36,13 @@ impl Error {
         matches!(self, Self::DeviceFull | Self::OverLimit | Self::HostFull { .. })
     }
 
-    /// The nearest `cudaError_t`. The runtime numbers its errors as the driver does.
+    /// The nearest `cudaError_t`.
     pub fn cuda_code(&self) -> u32 {
         let code = match self {
             Self::DeviceFull | Self::OverLimit | Self::HostFull { .. } => Code::OUT_OF_MEMORY,
-            Self::Driver { code, .. } => *code,
-            Self::NoDriver | Self::Forked => Code::NOT_INITIALIZED,
-            Self::MissingSymbol(_) | Self::Unsupported(_) => Code::NOT_SUPPORTED,
+            Self::Driver(error) => error.code(),
+            Self::Forked => Code::NOT_INITIALIZED,
+            Self::Unsupported(_) => Code::NOT_SUPPORTED,
             Self::NoSuchDevice(_) => Code::INVALID_DEVICE,
             Self::NegativeSize => Code::INVALID_VALUE,
             Self::Panicked => Code::UNKNOWN,
@@ -56,12 +51,9 @@ impl Error {
     }
 }
 
-impl From<Missing> for Error {
-    fn from(missing: Missing) -> Self {
-        match missing {
-            Missing::Driver => Self::NoDriver,
-            Missing::Symbol(name) => Self::MissingSymbol(name),
-        }
+impl From<cuda::Error> for Error {
+    fn from(error: cuda::Error) -> Self {
+        if error.code() == Code::OUT_OF_MEMORY { Self::DeviceFull } else { Self::Driver(error) }
     }
 }
 
@@ -74,4 +66,10 @@ impl<T> From<std::sync::PoisonError<T>> for Error {
 /// Keeps a panic from unwinding into C. The lock it poisons stops later calls.
 pub fn contain_panics<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or(Err(Error::Panicked))
+}
+
+/// Call it before taking any lock, which a forked child may have inherited locked.
+#[inline]
+pub fn require_parent() -> Result<()> {
+    if fork::is_child() { Err(Error::Forked) } else { Ok(()) }
 }

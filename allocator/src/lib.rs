@@ -1,34 +1,22 @@
-//! CUDA allocators for PyTorch. Each [`Variant`] is one backing with two ways in:
+//! CUDA allocators for PyTorch. Each [`Variant`] is a stack of policies over a backing, and every
+//! segment that it takes is in the [`ledger`]. There are two ways in:
 //!
-//! - [`ledger`] hands out large pieces, to a framework that has a cache of its own;
-//! - [`torch::pluggable`] puts our [`cache`] on top, and a cargo feature exports it as `custom_malloc` and
-//!   `custom_free`.
+//! - [`selection`] hands out segments, to a framework that has a cache of its own;
+//! - [`torch::pluggable`] puts our [`cache`] on top, and [`torch::exports`] gives that a C interface.
 
 mod backing;
 pub mod cache;
 mod code;
-mod driver;
 pub mod entry_point;
 mod error;
-mod fork;
 pub mod ledger;
+mod policy;
+mod request;
 pub mod selection;
 pub mod torch;
 mod variant;
 
 pub use code::Code;
-pub use driver::adopt_current_device;
 pub use error::{Error, Result, contain_panics};
-pub use fork::require_parent;
-pub use ledger as segments;
+pub use request::Usage;
 pub use variant::Variant;
-
-#[cfg(any(
-    all(feature = "async", any(feature = "cpu", feature = "managed", feature = "spill")),
-    all(feature = "cpu", any(feature = "managed", feature = "spill")),
-    all(feature = "managed", feature = "spill"),
-))]
-compile_error!(
-    "a library holds one variant: choose one of the features managed, cpu, async and spill, as in \
-     `--no-default-features --features managed`"
-);

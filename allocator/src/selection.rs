@@ -4,8 +4,12 @@ use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 
-use crate::ledger::{self, Request};
-use crate::{Result, Variant, require_parent};
+use vramreclaim_platform::cuda::DeviceId;
+
+use crate::error::require_parent;
+use crate::ledger::{self, Owner};
+use crate::request::Request;
+use crate::{Result, Variant};
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Choice {
@@ -15,7 +19,7 @@ pub struct Choice {
 
 /// A segment that was allocated before the switch, and counts towards the limit while it lives.
 pub struct Earlier {
-    pub device: i32,
+    pub device: DeviceId,
     pub bytes: usize,
 }
 
@@ -43,9 +47,9 @@ pub fn select(choice: Option<Choice>, earlier: BTreeMap<usize, Earlier>) -> Resu
 
 /// A segment for a framework's cache. One that `retries` frees what it can when it is refused, and
 /// asks once more.
-pub fn allocate(choice: Choice, device: i32, bytes: usize, retries: bool) -> Result<usize> {
+pub fn allocate(choice: Choice, device: DeviceId, bytes: usize, retries: bool) -> Result<usize> {
     thread_local! {
-        static REFUSED: Cell<Option<(i32, usize)>> = const { Cell::new(None) };
+        static REFUSED: Cell<Option<(DeviceId, usize)>> = const { Cell::new(None) };
     }
     let vram_held_elsewhere = selection()?
         .earlier
@@ -56,7 +60,7 @@ pub fn allocate(choice: Choice, device: i32, bytes: usize, retries: bool) -> Res
     let is_last_try = REFUSED.take() == Some((device, bytes)) || !retries;
     let request =
         Request { device, bytes, is_last_try, vram_limit: choice.vram_limit, vram_held_elsewhere };
-    ledger::allocate(choice.variant, request)
+    ledger::allocate(choice.variant.stack(), Owner::Framework, request)
         .inspect_err(|_| REFUSED.set((!is_last_try).then_some((device, bytes))))
 }
 

@@ -1,7 +1,4 @@
-//! The four variants.
-
-use crate::backing::{Backing, Managed, Pinned, Pooled, Spill};
-use crate::{Error, Result, driver};
+//! The list of variants. `reclaim/build.rs` includes this file, so it imports nothing.
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Variant {
@@ -21,26 +18,6 @@ impl Variant {
             Self::Managed => "managed",
             Self::Cpu => "cpu",
             Self::Async => "async",
-        }
-    }
-
-    /// Checks that every GPU can run it. Creates no context.
-    pub fn check_support(self) -> Result<()> {
-        let (attribute, feature) = self.backing().needs();
-        for device in 0..driver::device_count()? {
-            if !driver::has_attribute(device, attribute)? {
-                return Err(Error::Unsupported(feature));
-            }
-        }
-        Ok(())
-    }
-
-    pub(crate) fn backing(self) -> &'static dyn Backing {
-        match self {
-            Self::Spill => &Spill,
-            Self::Managed => &Managed,
-            Self::Cpu => &Pinned,
-            Self::Async => &Pooled,
         }
     }
 }

@@ -8,14 +8,13 @@ use std::sync::{Mutex, PoisonError};
 use pyo3::PyResult;
 use rustix::process::{Resource, getrlimit};
 use sysinfo::{Pid, ProcessRefreshKind, ProcessesToUpdate, System, UpdateKind};
-use vramreclaim_allocator::segments;
 pub use vramreclaim_platform::host::ram::Ram;
 
 use crate::error::ReclaimError;
 
 /// Also heeds `ulimit -v`.
 pub fn ram() -> PyResult<Ram> {
-    let mut ram = Ram::now(segments::host_bytes())
+    let mut ram = Ram::now(crate::allocators::pinned_bytes())
         .ok_or_else(|| ReclaimError::new_err("could not read the machine's memory: mount /proc"))?;
     if let Some(limit) = getrlimit(Resource::As).current {
         let mapped_bytes = Size::now().map_or(0, |size| size.mapped_bytes);

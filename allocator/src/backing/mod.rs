@@ -1,57 +1,43 @@
-//! Where a segment's bytes come from: one trait, and a file for each variant.
+//! Where a segment's bytes come from. A backing only takes memory, and `policy` decides.
 
-mod managed;
-mod pinned;
+mod mapped;
+mod plain;
 mod pooled;
-mod spill;
 
-use cudarc::driver::sys::CUdevice_attribute;
-
-pub use managed::Managed;
-pub use pinned::Pinned;
+pub use mapped::Mapped;
+pub use plain::{Managed, Pinned, Vram};
 pub use pooled::Pooled;
-pub use spill::{Spill, take_with_host_memory};
+use vramreclaim_platform::cuda::memory::Allocation;
+use vramreclaim_platform::cuda::vmm::{Mapping, PhysicalMemory};
 
-use crate::driver::{Context, DriverResources};
-use crate::ledger::{Request, Usage};
-use crate::{Error, Result};
-use vramreclaim_platform::host::ram::Ram;
-
-/// A request, with what a backing needs to know to decide on it.
-pub struct SegmentRequest<'a> {
-    pub request: Request,
-    pub context: &'a Context,
-    pub held_on_device: Usage,
-    pub held_in_all: Usage,
-    /// The ledger's total for any device.
-    pub held_on: &'a dyn Fn(i32) -> Usage,
-}
-
-/// A new segment's address, and where its bytes are.
-pub type Placed = (usize, Usage);
+use crate::Result;
+use crate::request::{SegmentRequest, Usage};
 
 pub trait Backing: Sync {
-    /// The capability it depends on, and that capability's name for users.
-    fn needs(&self) -> (CUdevice_attribute, &'static str);
-
-    /// Takes memory, noting each step in `resources`, which the caller releases on failure too.
-    fn take(&self, order: &SegmentRequest, resources: &mut DriverResources) -> Result<Placed>;
+    /// The segment is ready for use on any stream. A failure leaves nothing taken.
+    fn take(&self, request: SegmentRequest<'_>) -> Result<Segment>;
 }
 
-impl SegmentRequest<'_> {
-    /// How much more VRAM the user's limit allows.
-    fn vram_allowance(&self) -> usize {
-        let held = self.held_on_device;
-        let counted = held.vram_bytes + held.managed_bytes + self.request.vram_held_elsewhere;
-        let limit = self.request.vram_limit;
-        limit.map_or(usize::MAX, |limit| limit.saturating_sub(counted))
-    }
-
-    fn host_room(&self) -> usize {
-        Ram::now(self.held_in_all.host_bytes).map_or(0, |ram| ram.room_bytes() as usize)
-    }
+/// Dropping it frees the memory, which the device must have finished with.
+pub struct Segment {
+    pub address: usize,
+    /// Its VRAM comes first, then its host memory.
+    pub usage: Usage,
+    _resources: DriverResources,
 }
 
-fn require_room(bytes: usize, room: usize) -> Result<()> {
-    (bytes <= room).then_some(()).ok_or(Error::HostFull { room })
+#[expect(dead_code, reason = "they are held only to be dropped")]
+enum DriverResources {
+    Allocation(Allocation),
+    Mappings(Vec<(Mapping, PhysicalMemory)>),
+}
+
+impl Segment {
+    fn new(allocation: Allocation, usage: Usage) -> Self {
+        Self {
+            address: allocation.address,
+            usage,
+            _resources: DriverResources::Allocation(allocation),
+        }
+    }
 }

@@ -12,21 +12,18 @@ mod tests;
 use std::hash::{Hash, Hasher};
 
 use rustc_hash::FxHashMap;
+use vramreclaim_platform::cuda::stream::{GraphId, StreamHandle};
 
 use arena::{Arena, BlockId};
 pub use stats::{Gauge, Stats};
 
 use crate::{Error, Result};
 
-/// A `CUstream`.
-pub type Stream = usize;
-/// Unique to one capture.
-pub type GraphId = u64;
 /// Torch's name for the memory of a capture.
 pub type PoolId = (u64, u64);
 
 /// This handle means another stream on every thread, so it orders nothing.
-const PER_THREAD_STREAM: Stream = 2;
+const PER_THREAD_STREAM: StreamHandle = 2;
 /// More than any machine has, and far from overflowing.
 const LARGEST_BLOCK: usize = 1 << 56;
 
@@ -41,10 +38,10 @@ pub trait Source {
     /// Waits for all work on the device. It would break a capture that is under way.
     fn synchronize(&mut self) -> Result<()>;
     /// Marks the work queued on `stream` so far, if it can.
-    fn fence(&mut self, stream: Stream) -> Option<Self::Fence>;
+    fn fence(&mut self, stream: StreamHandle) -> Option<Self::Fence>;
     fn has_passed(&mut self, fence: &Self::Fence) -> bool;
     /// The graph that `stream` is capturing into.
-    fn capture(&mut self, stream: Stream) -> Result<Option<GraphId>>;
+    fn capture(&mut self, stream: StreamHandle) -> Result<Option<GraphId>>;
     /// Whether the graph could still be launched.
     fn is_alive(&self, graph: GraphId) -> bool;
 }
@@ -63,7 +60,7 @@ pub enum Reuse {
 struct ArenaKey {
     graph: Option<GraphId>,
     /// The stream whose order makes reuse safe, if one does.
-    stream: Option<Stream>,
+    stream: Option<StreamHandle>,
     is_small: bool,
 }
 
@@ -79,7 +76,7 @@ struct LiveBlock {
     key: ArenaKey,
     block: BlockId,
     bytes: usize,
-    other_streams: Vec<Stream>,
+    other_streams: Vec<StreamHandle>,
 }
 
 pub struct Cache<S: Source> {
@@ -117,7 +114,7 @@ impl<S: Source> Cache<S> {
         }
     }
 
-    pub fn allocate(&mut self, bytes: usize, stream: Stream) -> Result<usize> {
+    pub fn allocate(&mut self, bytes: usize, stream: StreamHandle) -> Result<usize> {
         let bytes = bytes.clamp(1, LARGEST_BLOCK).next_multiple_of(policy::ALIGNMENT);
         let key = self.arena_key(bytes, stream)?;
         let is_overdue =
@@ -138,7 +135,7 @@ impl<S: Source> Cache<S> {
     }
 
     /// Frees a block that `stream` was the last to use. Returns whether it was one of ours.
-    pub fn free(&mut self, address: usize, stream: Stream) -> bool {
+    pub fn free(&mut self, address: usize, stream: StreamHandle) -> bool {
         let Some(mut live) = self.live.remove(&address) else {
             return false;
         };
@@ -157,7 +154,7 @@ impl<S: Source> Cache<S> {
     }
 
     /// Notes that `stream` uses a block too. Returns whether it is one of ours.
-    pub fn record_stream(&mut self, address: usize, stream: Stream) -> bool {
+    pub fn record_stream(&mut self, address: usize, stream: StreamHandle) -> bool {
         self.live.get_mut(&address).map(|live| live.note_use(stream)).is_some()
     }
 
@@ -180,7 +177,7 @@ impl<S: Source> Cache<S> {
         Ok(())
     }
 
-    fn arena_key(&mut self, bytes: usize, stream: Stream) -> Result<ArenaKey> {
+    fn arena_key(&mut self, bytes: usize, stream: StreamHandle) -> Result<ArenaKey> {
         let graph = self.source.capture(stream)?;
         // A capture cannot synchronise. But if torch reports it, it calls `record_stream` too.
         let is_torch_capture = graph.is_some() && !self.torch_captures.is_empty();
@@ -320,7 +317,7 @@ impl<S: Source> Cache<S> {
 }
 
 impl LiveBlock {
-    fn note_use(&mut self, stream: Stream) {
+    fn note_use(&mut self, stream: StreamHandle) {
         let is_other = self.key.stream.is_some_and(|own| own != stream);
         if is_other && !self.other_streams.contains(&stream) {
             self.other_streams.push(stream);

@@ -2,7 +2,7 @@
 //!
 //! Most scale with `peak`, the most bytes that were live at once since the last trim.
 
-use crate::ledger::PAGE_BYTES;
+use vramreclaim_platform::cuda::vmm::PAGE_BYTES;
 
 const MIB: usize = 1 << 20;
 

@@ -8,8 +8,8 @@ use fastrand::Rng;
 use super::*;
 
 const MIB: usize = 1 << 20;
-const STREAMS: [Stream; 3] = [0, 0x100, 0x200];
-const CAPTURE_STREAM: Stream = 0x300;
+const STREAMS: [StreamHandle; 3] = [0, 0x100, 0x200];
+const CAPTURE_STREAM: StreamHandle = 0x300;
 
 fn overlap(first: &Range<usize>, second: &Range<usize>) -> bool {
     first.start < second.end && second.start < first.end
@@ -22,7 +22,7 @@ struct Model {
     obtained: usize,
     waits: usize,
     /// Unfinished work, with the time it was queued.
-    queued: Vec<(Stream, usize, Range<usize>)>,
+    queued: Vec<(StreamHandle, usize, Range<usize>)>,
     clock: usize,
     capturing: Option<GraphId>,
     /// What each live graph touches when it is launched.
@@ -47,7 +47,7 @@ impl Model {
 }
 
 impl Source for Model {
-    type Fence = (Stream, usize);
+    type Fence = (StreamHandle, usize);
 
     fn allocate_segment(&mut self, bytes: usize, _: bool) -> Result<usize> {
         if self.segments.values().sum::<usize>() + bytes > self.capacity {
@@ -76,7 +76,7 @@ impl Source for Model {
         Ok(())
     }
 
-    fn fence(&mut self, stream: Stream) -> Option<Self::Fence> {
+    fn fence(&mut self, stream: StreamHandle) -> Option<Self::Fence> {
         Some((stream, self.tick()))
     }
 
@@ -84,7 +84,7 @@ impl Source for Model {
         !self.queued.iter().any(|work| work.0 == stream && work.1 < time)
     }
 
-    fn capture(&mut self, stream: Stream) -> Result<Option<GraphId>> {
+    fn capture(&mut self, stream: StreamHandle) -> Result<Option<GraphId>> {
         Ok(self.capturing.filter(|_| stream == CAPTURE_STREAM))
     }
 
@@ -96,15 +96,15 @@ impl Source for Model {
 struct Program {
     cache: Cache<Model>,
     random: Rng,
-    live: Vec<(Range<usize>, Stream)>,
+    live: Vec<(Range<usize>, StreamHandle)>,
 }
 
 impl Program {
-    fn any_stream(&mut self) -> Stream {
+    fn any_stream(&mut self) -> StreamHandle {
         self.random.choice(STREAMS).unwrap()
     }
 
-    fn queue_work(&mut self, stream: Stream, range: Range<usize>) {
+    fn queue_work(&mut self, stream: StreamHandle, range: Range<usize>) {
         let time = self.cache.source.tick();
         self.cache.source.queued.push((stream, time, range));
     }

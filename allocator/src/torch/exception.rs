@@ -2,16 +2,15 @@
 //!
 //! The type matters: cuDNN's convolutions catch `c10::OutOfMemoryError`, and nothing else, to try a
 //! plan that needs less.
-#![allow(unsafe_code)]
 
 use std::ffi::{CStr, CString, c_char, c_void};
 
-use libloading::os::unix::{Library, RTLD_NOW};
+use vramreclaim_platform::host::libraries::open_loaded;
 
 const FUNCTION: &CStr = c"custom_malloc";
 const FILE: &CStr = c"vramreclaim";
-/// Four times the size of `c10::Error` in torch 2.16.
-const EXCEPTION_BYTES: usize = 512;
+/// `c10::Error` takes 128 bytes in torch 2.16. The rest is room for it to grow.
+const EXCEPTION_BYTES: usize = 4096;
 
 /// The constructor of `c10::Error`, and those of the `std::string` it takes, in each string ABI.
 const STRING_ABIS: [[&str; 3]; 2] = [
@@ -42,11 +41,8 @@ type Throw = unsafe extern "C-unwind" fn(*mut c_void, *const c_void, *const c_vo
 /// # Safety
 /// `T` must be the symbol's type.
 unsafe fn symbol<T: Copy>(name: &str) -> Option<T> {
-    // SAFETY: `RTLD_NOLOAD` runs no code, and torch keeps the library loaded.
-    unsafe {
-        let c10 = Library::open(Some("libc10_cuda.so"), RTLD_NOW | libc::RTLD_NOLOAD).ok()?;
-        c10.get::<T>(name).ok().map(|symbol| *symbol)
-    }
+    // SAFETY: the caller vouches for the type, and torch keeps the library loaded.
+    unsafe { open_loaded("libc10_cuda.so")?.get::<T>(name) }.ok().map(|symbol| *symbol)
 }
 
 /// `c10::OutOfMemoryError`, as it is mangled.
@@ -54,49 +50,67 @@ pub const OUT_OF_MEMORY: &str = "N3c1016OutOfMemoryErrorE";
 /// `c10::Error`, which Python sees as `RuntimeError`.
 pub const ERROR: &str = "N3c105ErrorE";
 
-/// An exception that is ready to be thrown.
+/// All that it takes to make and throw one class of exception.
 #[derive(Clone, Copy)]
-pub struct Exception {
-    object: *mut c_void,
-    type_info: *const c_void,
-    destructor: *const c_void,
+pub struct Class {
+    new_string: NewString,
+    drop_string: DropString,
+    new_error: NewError,
+    allocate: AllocateException,
     throw: Throw,
+    /// The vtable's functions, which start at its third word, with the destructor.
+    functions: *const *const c_void,
+    type_info: *const c_void,
 }
 
-impl Exception {
+impl Class {
     /// `None` if torch lacks a symbol that it takes.
-    pub fn new(class: &str, text: &str) -> Option<Self> {
-        let text = CString::new(text).ok()?;
-        // SAFETY: the types are those in the mangled names and the Itanium C++ ABI. The derived
-        // class adds no member, so a `c10::Error` with its vtable is one. A vtable's functions
-        // start at its third word, with the destructor.
+    pub fn find(mangled: &str) -> Option<Self> {
+        // SAFETY: the types are those in the mangled names and the Itanium C++ ABI.
         unsafe {
-            let (new_error, [_, new_string, drop_string]) = STRING_ABIS
-                .into_iter()
-                .find_map(|names| Some((symbol::<NewError>(names[0])?, names)))?;
-            let new_string = symbol::<NewString>(new_string)?;
-            let drop_string = symbol::<DropString>(drop_string)?;
-            let functions = symbol::<*const *const c_void>(&format!("_ZTV{class}"))?.add(2);
-            let type_info = symbol(&format!("_ZTI{class}"))?;
-            let throw = symbol("__cxa_throw")?;
-
-            let object = symbol::<AllocateException>("__cxa_allocate_exception")?(EXCEPTION_BYTES);
-            let location =
-                SourceLocation { function: FUNCTION.as_ptr(), file: FILE.as_ptr(), line: 0 };
-            let mut string = CppString::default();
-            new_string(&mut string, text.as_ptr(), &0);
-            new_error(object, location, &mut string);
-            drop_string(&mut string);
-            object.cast::<*const *const c_void>().write(functions);
-            Some(Self { object, type_info, destructor: *functions, throw })
+            let (new_error, [_, new_string, drop_string]) =
+                STRING_ABIS.into_iter().find_map(|names| Some((symbol(names[0])?, names)))?;
+            Some(Self {
+                new_string: symbol(new_string)?,
+                drop_string: symbol(drop_string)?,
+                new_error,
+                allocate: symbol("__cxa_allocate_exception")?,
+                throw: symbol("__cxa_throw")?,
+                functions: symbol::<*const *const c_void>(&format!("_ZTV{mangled}"))?.add(2),
+                type_info: symbol(&format!("_ZTI{mangled}"))?,
+            })
         }
     }
 
+    pub(super) fn instantiate(self, text: &str) -> Exception {
+        let text = CString::new(text).unwrap_or_default();
+        let location = SourceLocation { function: FUNCTION.as_ptr(), file: FILE.as_ptr(), line: 0 };
+        let mut string = CppString::default();
+        // SAFETY: the derived class adds no member, so a `c10::Error` with its vtable is one.
+        unsafe {
+            let object = (self.allocate)(EXCEPTION_BYTES);
+            (self.new_string)(&mut string, text.as_ptr(), &0);
+            (self.new_error)(object, location, &mut string);
+            (self.drop_string)(&mut string);
+            object.cast::<*const *const c_void>().write(self.functions);
+            Exception { object, class: self }
+        }
+    }
+}
+
+/// An exception that is ready to be thrown.
+#[derive(Clone, Copy)]
+pub(super) struct Exception {
+    object: *mut c_void,
+    class: Class,
+}
+
+impl Exception {
     /// # Safety
     /// C++ must catch it, and no Rust frame on the way may have anything to drop or catch. Such a
     /// frame would call our unwinder, which in a portable build is not the one that C++ is using.
     pub unsafe fn throw(self) -> ! {
-        // SAFETY: `new` made the object, and the caller vouches for the frames.
-        unsafe { (self.throw)(self.object, self.type_info, self.destructor) }
+        // SAFETY: `instantiate` made the object, and the caller vouches for the frames.
+        unsafe { (self.class.throw)(self.object, self.class.type_info, *self.class.functions) }
     }
 }

@@ -1,8 +1,7 @@
 //! All that depends on torch's binary interface.
+#![allow(unsafe_code)]
 
-#[cfg(any(feature = "async", feature = "cpu", feature = "managed", feature = "spill"))]
-mod exception;
-#[cfg(any(feature = "async", feature = "cpu", feature = "managed", feature = "spill"))]
-mod exports;
+pub mod exception;
+pub mod exports;
 pub(crate) mod operators;
 pub mod pluggable;

@@ -1,50 +1,15 @@
 //! What the native call stack says about a request. Slow, so only for rare decisions.
-#![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_void};
-
-/// Deep enough to reach from an allocator up through torch's dispatcher.
-const DEPTH: usize = 96;
+use vramreclaim_platform::host::backtrace::{calling_library, frames};
 
 /// The operators, without their overloads, that make a tensor to hold data and compute nothing.
 const STORING_OPERATORS: [&str; 9] =
     ["to", "_to_copy", "empty", "new_empty", "zeros", "ones", "full", "rand", "randn"];
 
-struct Frame {
-    library: String,
-    symbol: String,
-}
-
-fn describe(address: *mut c_void) -> Frame {
-    let text = |name: *const c_char| {
-        // SAFETY: `dladdr` leaves null or a terminated name.
-        let name = (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) });
-        name.unwrap_or_default().to_string_lossy().into_owned()
-    };
-    // SAFETY: null is valid for every field, and `dladdr` takes any address.
-    let found = unsafe {
-        let mut found = std::mem::zeroed();
-        libc::dladdr(address, &mut found);
-        found
-    };
-    Frame { library: text(found.dli_fname), symbol: text(found.dli_sname) }
-}
-
-/// Innermost first.
-fn frames() -> impl DoubleEndedIterator<Item = Frame> {
-    let mut addresses = [std::ptr::null_mut(); DEPTH];
-    // SAFETY: the length is the array's own.
-    let count = unsafe { libc::backtrace(addresses.as_mut_ptr(), DEPTH as i32) };
-    addresses.into_iter().take(count as usize).map(describe)
-}
-
 /// Whether torch called this library itself, and so will catch what it throws.
-#[allow(dead_code, reason = "only the C exports throw, and they are optional")]
 pub fn torch_is_the_caller() -> bool {
-    let own = describe(describe as *mut c_void).library;
-    let mut callers = frames().skip_while(|frame| frame.library != own);
-    callers.find(|frame| frame.library != own).is_some_and(|caller| {
-        let file = caller.library.rsplit('/').next().unwrap_or_default();
+    calling_library().is_some_and(|path| {
+        let file = path.rsplit('/').next().unwrap_or_default();
         file.starts_with("libtorch") || file.starts_with("libc10")
     })
 }

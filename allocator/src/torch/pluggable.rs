@@ -3,11 +3,14 @@
 use std::sync::{Mutex, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
+use vramreclaim_platform::cuda::stream::{Capture, Event, GraphId, StreamHandle};
+use vramreclaim_platform::cuda::{Context, DeviceId, device};
 
-use crate::cache::{Cache, GraphId, PoolId, Reuse, Source, Stats, Stream};
-use crate::driver::{self, Capture, Context, Event};
-use crate::ledger::{self, Request, Usage};
-use crate::{Error, Result, Variant, require_parent};
+use crate::cache::{Cache, PoolId, Reuse, Source, Stats};
+use crate::error::require_parent;
+use crate::ledger::{self, Owner};
+use crate::request::{Request, Usage};
+use crate::{Error, Result, Variant};
 
 /// What `vramreclaim_statistics` reports for one device.
 #[repr(C)]
@@ -20,7 +23,7 @@ pub struct Statistics {
 
 struct Device {
     variant: Variant,
-    index: i32,
+    index: DeviceId,
     graphs: FxHashMap<GraphId, Weak<()>>,
 }
 
@@ -29,7 +32,7 @@ impl Source for Device {
 
     fn allocate_segment(&mut self, bytes: usize, is_last_try: bool) -> Result<usize> {
         let request = Request { device: self.index, bytes, is_last_try, ..Request::default() };
-        ledger::allocate(self.variant, request)
+        ledger::allocate(self.variant.stack(), Owner::Pluggable(self.variant), request)
     }
 
     fn free_segment(&mut self, address: usize) {
@@ -38,29 +41,29 @@ impl Source for Device {
     }
 
     fn synchronize(&mut self) -> Result<()> {
-        Context::enter(self.index)?.synchronize()
+        Ok(Context::enter_or_create(self.index)?.synchronize()?)
     }
 
-    fn fence(&mut self, stream: Stream) -> Option<Event> {
+    fn fence(&mut self, stream: StreamHandle) -> Option<Event> {
         // An event recorded in a capture would become part of the graph.
         let Ok(None) = Capture::on(stream) else {
             return None;
         };
-        Event::record(&Context::enter(self.index).ok()?, stream).ok()
+        Event::record(&Context::enter_or_create(self.index).ok()?, stream).ok()
     }
 
     fn has_passed(&mut self, fence: &Event) -> bool {
-        Context::enter(self.index).is_ok_and(|context| fence.has_passed(&context))
+        Context::enter_or_create(self.index).is_ok_and(|context| fence.has_passed(&context))
     }
 
     #[inline]
-    fn capture(&mut self, stream: Stream) -> Result<Option<GraphId>> {
+    fn capture(&mut self, stream: StreamHandle) -> Result<Option<GraphId>> {
         let Some(capture) = Capture::on(stream)? else {
             return Ok(None);
         };
         if !self.graphs.contains_key(&capture.id) {
             self.graphs.retain(|_, graph| graph.strong_count() > 0);
-            let watcher = capture.watch(&Context::enter(self.index)?)?;
+            let watcher = capture.watch(&Context::enter_or_create(self.index)?)?;
             self.graphs.insert(capture.id, watcher);
         }
         Ok(Some(capture.id))
@@ -73,23 +76,23 @@ impl Source for Device {
 
 type Shared = Mutex<Cache<Device>>;
 
-pub struct Plugin {
-    variant: Variant,
+pub struct Pluggable {
+    pub variant: Variant,
     /// A lock for each device, so that a wait on one does not hold up the others.
     caches: OnceLock<Vec<Shared>>,
 }
 
-impl Plugin {
+impl Pluggable {
     pub const fn new(variant: Variant) -> Self {
         Self { variant, caches: OnceLock::new() }
     }
 
-    pub fn allocate(&self, bytes: usize, device: i32, stream: Stream) -> Result<usize> {
+    pub fn allocate(&self, bytes: usize, device: DeviceId, stream: StreamHandle) -> Result<usize> {
         self.cache(device)?.lock()?.allocate(bytes, stream)
     }
 
     /// Ignores an address that is not ours, and finds one of ours on any device.
-    pub fn free(&self, address: usize, device: i32, stream: Stream) -> Result<()> {
+    pub fn free(&self, address: usize, device: DeviceId, stream: StreamHandle) -> Result<()> {
         let caches = self.started()?;
         for cache in caches.get(device as usize).into_iter().chain(caches) {
             if cache.lock()?.free(address, stream) {
@@ -99,7 +102,7 @@ impl Plugin {
         Ok(())
     }
 
-    pub fn record_stream(&self, address: usize, stream: Stream) -> Result<()> {
+    pub fn record_stream(&self, address: usize, stream: StreamHandle) -> Result<()> {
         for cache in self.started()? {
             if cache.lock()?.record_stream(address, stream) {
                 break;
@@ -108,12 +111,12 @@ impl Plugin {
         Ok(())
     }
 
-    pub fn begin_capture(&self, device: i32, pool: PoolId) -> Result<()> {
+    pub fn begin_capture(&self, device: DeviceId, pool: PoolId) -> Result<()> {
         self.cache(device)?.lock()?.begin_capture(pool);
         Ok(())
     }
 
-    pub fn end_capture(&self, device: i32, pool: PoolId) -> Result<()> {
+    pub fn end_capture(&self, device: DeviceId, pool: PoolId) -> Result<()> {
         self.cache(device)?.lock()?.end_capture(pool);
         Ok(())
     }
@@ -126,13 +129,14 @@ impl Plugin {
     }
 
     /// Never calls the driver. A device that has not been used has zeros.
-    pub fn statistics(&self, device: i32) -> Result<Statistics> {
+    pub fn statistics(&self, device: DeviceId) -> Result<Statistics> {
         let mut cache = Stats::default();
         self.update_stats(device, |stats| cache = *stats)?;
-        Ok(Statistics { cache, usage: ledger::usage(device)? })
+        let mut usage = ledger::usage(|owner| owner == Owner::Pluggable(self.variant))?;
+        Ok(Statistics { cache, usage: usage.remove(&device).unwrap_or_default() })
     }
 
-    pub fn update_stats(&self, device: i32, update: impl FnOnce(&mut Stats)) -> Result<()> {
+    pub fn update_stats(&self, device: DeviceId, update: impl FnOnce(&mut Stats)) -> Result<()> {
         if let Some(cache) = self.started()?.get(device as usize) {
             update(&mut cache.lock()?.stats);
         }
@@ -144,7 +148,7 @@ impl Plugin {
         Ok(self.caches.get().map_or(&[], Vec::as_slice))
     }
 
-    fn cache(&self, device: i32) -> Result<&Shared> {
+    fn cache(&self, device: DeviceId) -> Result<&Shared> {
         let caches = match self.started()? {
             [] => self.start()?,
             caches => caches,
@@ -160,7 +164,7 @@ impl Plugin {
             Variant::Async => Reuse::InStreamOrder,
             Variant::Cpu | Variant::Managed | Variant::Spill => Reuse::AfterSynchronize,
         };
-        let caches = (0..driver::device_count()?).map(|index| {
+        let caches = (0..device::count()?).map(|index| {
             let device = Device { variant, index, graphs: FxHashMap::default() };
             Mutex::new(Cache::new(device, reuse))
         });

@@ -18,8 +18,6 @@ pub enum Error {
     NotStarted,
     #[error("the NVIDIA driver is too old: it has no {0}")]
     MissingSymbol(&'static str),
-    #[error("there is no GPU {0}")]
-    NoSuchDevice(i32),
 }
 
 impl Error {
@@ -29,7 +27,6 @@ impl Error {
             Self::Failed { code, .. } => *code,
             Self::NoDriver | Self::NotStarted => Code::NOT_INITIALIZED,
             Self::MissingSymbol(_) => Code::NOT_SUPPORTED,
-            Self::NoSuchDevice(_) => Code::INVALID_DEVICE,
         }
     }
 

@@ -81,6 +81,7 @@ impl Mapping {
         // count is the list's own.
         unsafe {
             cuda!(cuMemMap(address, bytes, 0, memory.handle, 0))?;
+            // The closure owns `range`, which keeps it reserved.
             let unmap = move || cuda!(cuMemUnmap((range.start + offset) as u64, bytes));
             let mapping = Self(Guard::new(context, unmap));
             cuda!(cuMemSetAccess(address, bytes, access.as_ptr(), access.len())).map(|()| mapping)

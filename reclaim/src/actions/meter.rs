@@ -32,7 +32,9 @@ impl Reading {
         Ok(Self {
             managed: gpus
                 .iter()
-                .map(|gpu| (Place::Gpu(gpu.index), allocators::managed_bytes(gpu.index)))
+                .map(|gpu| {
+                    (Place::Gpu(gpu.index), allocators::total_usage(gpu.index).managed_bytes as u64)
+                })
                 .collect(),
             gpus,
             ram: machine::ram()?,

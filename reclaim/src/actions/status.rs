@@ -68,7 +68,8 @@ fn account(gpu: Gpu, usages: &[(&'static str, Usage)], notes: &mut Notes) -> Gpu
         left -= taken;
         taken
     };
-    let managed = if gpu.in_use { allocators::managed_bytes(gpu.index) } else { 0 };
+    let managed =
+        if gpu.in_use { allocators::total_usage(gpu.index).managed_bytes as u64 } else { 0 };
     let unmanaged = (status.tensor_bytes + status.cache_bytes).saturating_sub(managed);
     let mut uncharged = memory.uncharged_bytes();
     if memory.own_bytes.is_none() {

@@ -5,13 +5,23 @@ use itertools::Itertools;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use vramreclaim_allocator::Variant;
-use vramreclaim_allocator::segments::PAGE_BYTES;
+use vramreclaim_platform::cuda::vmm::PAGE_BYTES;
 
 pub const DEFAULT: &str = "default";
 
 /// `None` is the default allocator.
 #[derive(Clone, Copy)]
 pub struct Name(pub Option<Variant>);
+
+impl Name {
+    pub fn require_variant(self) -> PyResult<Variant> {
+        self.0.ok_or_else(|| {
+            PyValueError::new_err(
+                "the default allocator is torch's own, and has no library of ours",
+            )
+        })
+    }
+}
 
 impl FromPyObject<'_, '_> for Name {
     type Error = PyErr;

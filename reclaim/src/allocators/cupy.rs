@@ -5,10 +5,10 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use vramreclaim_allocator::segments::{PAGE_BYTES, host_bytes_within};
-use vramreclaim_allocator::{adopt_current_device, contain_panics};
+use vramreclaim_allocator::{contain_panics, ledger, selection};
+use vramreclaim_platform::cuda::Context;
+use vramreclaim_platform::cuda::vmm::PAGE_BYTES;
 
-use super::selection;
 use crate::frameworks::cupy::CuPy;
 use crate::frameworks::{Caution, Framework, Notes, loaded};
 
@@ -59,8 +59,8 @@ fn draw(py: Python<'_>, bytes: usize) -> PyResult<Bound<'_, PyAny>> {
         return memory.call_method1("MemoryPointer", (memory.call_method1("Memory", (bytes,))?, 0));
     };
     let allocate = || {
-        let device = adopt_current_device()?;
-        Ok(Segment::new(selection::allocate(choice, device, bytes, true)?, bytes, device as u32))
+        let device = Context::current_device()?;
+        Ok(Segment::new(selection::allocate(choice, device, bytes, true)?, bytes, device))
     };
     match py.detach(|| contain_panics(allocate)) {
         Ok(segment) => {
@@ -84,7 +84,7 @@ pub struct Segment {
 
 impl Segment {
     fn new(address: usize, bytes: usize, gpu: u32) -> Self {
-        let host_bytes = host_bytes_within(address, bytes) as u64;
+        let host_bytes = ledger::residency(address..address + bytes).host_bytes as u64;
         *host_bytes_by_gpu().entry(gpu).or_default() += host_bytes;
         Self { address, gpu, host_bytes }
     }

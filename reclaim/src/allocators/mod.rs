@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use vramreclaim_allocator::{Error, Variant, segments, selection};
+use vramreclaim_allocator::{Error, Variant, selection};
 
 use crate::error::{ReclaimError, guarded, survivable};
 use crate::frameworks::Notes;
@@ -20,7 +20,7 @@ use crate::heap::reflect::imported;
 use crate::report::{Allocator, Allocators};
 use arguments::{DEFAULT, Name, VramLimit};
 pub use host_memory::MappedHostMemory;
-pub use library::Library;
+pub use library::{pinned_bytes, pluggable_allocators, total_usage};
 use selection::Choice;
 pub use torch::{could_spill, has_own_cache, is_pluggable, uses_default_pool};
 
@@ -88,9 +88,7 @@ pub fn allocators(py: Python<'_>) -> PyResult<Allocators> {
 /// The variant's shared library, which exports `custom_malloc` and `custom_free`.
 #[pyfunction]
 pub fn allocator_path(py: Python<'_>, name: Name) -> PyResult<String> {
-    let variant = name.0.ok_or_else(|| {
-        PyValueError::new_err("the default allocator is torch's own, and has no library of ours")
-    })?;
+    let variant = name.require_variant()?;
     let module: PathBuf = py.import("reclaim._core")?.getattr("__file__")?.extract()?;
     let path = module.with_file_name(format!("lib/libvramreclaim_{}.so", variant.name()));
     if !path.is_file() {
@@ -105,14 +103,8 @@ pub fn allocator_path(py: Python<'_>, name: Name) -> PyResult<String> {
 /// A `CUDAPluggableAllocator` over the variant, to pass to `change_current_allocator`.
 #[pyfunction]
 pub fn pluggable_allocator(py: Python<'_>, name: Name) -> PyResult<Bound<'_, PyAny>> {
-    guarded(|| pluggable::create(&torch::import(py)?, &allocator_path(py, name)?))
-}
-
-/// The managed memory that the variants hold for a GPU. NVML charges it to no process.
-pub fn managed_bytes(gpu: u32) -> u64 {
-    let own = segments::usage(gpu as i32).unwrap_or_default();
-    let libraries = Library::all_loaded().into_iter().map(|it| (it.statistics)(gpu as i32).usage);
-    libraries.chain([own]).map(|usage| usage.managed_bytes as u64).sum()
+    let variant = name.require_variant()?;
+    guarded(|| pluggable::create(&torch::import(py)?, variant))
 }
 
 fn purpose(variant: Option<Variant>) -> &'static str {
@@ -139,6 +131,6 @@ fn unusable(variant: Variant, error: &Error) -> PyErr {
     ReclaimError::new_err(format!("the {} allocator cannot be used here: {error}", variant.name()))
 }
 
-pub fn to_python(error: Error) -> PyErr {
+pub fn to_python(error: impl ToString) -> PyErr {
     ReclaimError::new_err(error.to_string())
 }

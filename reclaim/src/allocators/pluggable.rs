@@ -2,9 +2,11 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
+use vramreclaim_allocator::Variant;
 use vramreclaim_allocator::cache::{Gauge, Stats};
+use vramreclaim_allocator::torch::exception::{self, Class};
+use vramreclaim_allocator::torch::exports::{self, Hooks};
 
-use super::library::Library;
 use crate::error::ReclaimError;
 
 #[derive(Clone, Copy)]
@@ -24,20 +26,30 @@ const REFUSED: [(&str, Query); 6] = [
     ("_accelerator_resetAccumulatedStats", Query::ResetTotals),
 ];
 
-pub fn create<'py>(torch: &Bound<'py, PyModule>, path: &str) -> PyResult<Bound<'py, PyAny>> {
+pub fn create<'py>(torch: &Bound<'py, PyModule>, variant: Variant) -> PyResult<Bound<'py, PyAny>> {
+    // Torch never checks for null, so an allocation can fail safely only by throwing.
+    if [exception::OUT_OF_MEMORY, exception::ERROR].map(Class::find).iter().any(Option::is_none) {
+        return Err(ReclaimError::new_err(
+            "this torch's C++ exceptions are not as expected, so running out of memory would crash \
+             the kernel. Call use_allocator(name) instead",
+        ));
+    }
+    let (name, hooks) = (variant.name(), exports::hooks(variant));
+    let path = torch.py().import("reclaim._core")?.getattr("__file__")?;
     let class = torch.getattr("cuda")?.getattr("memory")?.getattr("CUDAPluggableAllocator")?;
-    let pluggable = class.call1((path, "custom_malloc", "custom_free"))?;
-    let library = Library::at(path).ok_or_else(|| {
-        ReclaimError::new_err(format!("{path} is damaged: reinstall vramreclaim"))
-    })?;
+    let pluggable = class.call1((
+        path,
+        format!("vramreclaim_malloc_{name}"),
+        format!("vramreclaim_free_{name}"),
+    ))?;
 
     let allocator = pluggable.call_method0("allocator")?;
-    // No hook says when a graph's memory is free again: the library learns that from the driver.
+    // No hook says when a graph's memory is free again: the cache learns that from the driver.
     for (setter, hook) in [
-        ("set_reset_fn", library.hooks.trim),
-        ("set_record_stream_fn", library.hooks.record_stream),
-        ("set_begin_allocate_to_pool", library.hooks.begin_capture),
-        ("set_end_allocate_to_pool_fn", library.hooks.end_capture),
+        ("set_reset_fn", hooks.trim as usize),
+        ("set_record_stream_fn", hooks.record_stream as usize),
+        ("set_begin_allocate_to_pool", hooks.begin_capture as usize),
+        ("set_end_allocate_to_pool_fn", hooks.end_capture as usize),
     ] {
         allocator.call_method1(setter, (hook,))?;
     }
@@ -49,7 +61,7 @@ pub fn create<'py>(torch: &Bound<'py, PyModule>, path: &str) -> PyResult<Bound<'
                 name,
                 Answer {
                     query,
-                    library,
+                    hooks,
                     allocator: allocator.clone().unbind(),
                     original: original.unbind(),
                 },
@@ -63,7 +75,7 @@ pub fn create<'py>(torch: &Bound<'py, PyModule>, path: &str) -> PyResult<Bound<'
 #[pyclass(frozen, module = "reclaim")]
 struct Answer {
     query: Query,
-    library: Library,
+    hooks: Hooks,
     allocator: Py<PyAny>,
     original: Py<PyAny>,
 }
@@ -79,10 +91,10 @@ impl Answer {
         let (device,) = arguments.extract()?;
         match self.query {
             Query::Statistics => {
-                return Ok(in_torch_form(py, (self.library.statistics)(device).cache)?.into());
+                return Ok(in_torch_form(py, (self.hooks.statistics)(device).cache)?.into());
             }
-            Query::ResetPeaks => (self.library.reset_peaks)(device),
-            Query::ResetTotals => (self.library.reset_totals)(device),
+            Query::ResetPeaks => (self.hooks.reset_peaks)(device),
+            Query::ResetTotals => (self.hooks.reset_totals)(device),
         }
         Ok(py.None())
     }

@@ -6,9 +6,9 @@
 use std::mem::transmute;
 use std::sync::OnceLock;
 
-use vramreclaim_allocator::{Error, adopt_current_device, contain_panics};
+use vramreclaim_allocator::{Error, contain_panics, selection};
+use vramreclaim_platform::cuda::Context;
 
-use super::selection;
 use vramreclaim_platform::host::got::Import;
 use vramreclaim_platform::host::libraries::open_loaded;
 
@@ -63,7 +63,7 @@ extern "C" fn malloc(address: &mut usize, bytes: usize) -> u32 {
         return (originals.malloc)(address, bytes);
     };
     let allocated = contain_panics(|| {
-        let device = adopt_current_device()?;
+        let device = Context::current_device()?;
         // Torch does not retry while it captures a graph or warms one up, on a side stream.
         let retries = (originals.current_stream)(device as i8).id == 0;
         selection::allocate(choice, device, bytes, retries)

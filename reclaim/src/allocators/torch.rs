@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use pyo3::prelude::*;
-use vramreclaim_allocator::segments;
+use vramreclaim_allocator::ledger;
+use vramreclaim_allocator::selection::{self, Choice, Earlier};
 
-use super::selection::{self, Choice, Earlier};
 use super::{redirect, to_python};
 use crate::error::ReclaimError;
 use crate::frameworks::Notes;
@@ -67,8 +67,8 @@ pub fn prepare(
 
     let mut earlier = BTreeMap::new();
     for segment in cached_segments(py)?.unwrap_or_default() {
-        if !segments::contains(segment.address).map_err(to_python)? {
-            let (device, bytes) = (segment.device as i32, segment.total_size as usize);
+        if !ledger::contains(segment.address).map_err(to_python)? {
+            let (device, bytes) = (segment.device, segment.total_size as usize);
             earlier.insert(segment.address, Earlier { device, bytes });
         }
     }
@@ -100,7 +100,7 @@ fn set_expandable_segments(
     are_allowed: bool,
     notes: &mut Notes,
 ) -> PyResult<()> {
-    let remembered = || EXPANDABLE_SETTINGS.lock().map_err(|error| to_python(error.into()));
+    let remembered = || EXPANDABLE_SETTINGS.lock().map_err(to_python);
     let apply = |settings: &str| {
         let native = memory.py().import("torch._C")?;
         let since_2_9 = native.getattr("_accelerator_setAllocatorSettings");

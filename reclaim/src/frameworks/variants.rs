@@ -1,10 +1,11 @@
-//! Our own allocator libraries, whoever loaded them.
+//! Our own pluggable allocators, whoever loaded them.
 
 use pyo3::prelude::*;
-use vramreclaim_allocator::segments;
+use vramreclaim_allocator::torch::exports::Hooks;
+use vramreclaim_platform::cuda::Code;
 
 use super::{Caution, Framework, Gauge, Notes, Registration, Usage};
-use crate::allocators::Library;
+use crate::allocators::pluggable_allocators;
 use crate::gpu::driver;
 
 struct Variants;
@@ -26,8 +27,8 @@ impl Framework for Variants {
     fn usage(&self, _py: Python<'_>) -> PyResult<Vec<Usage>> {
         let mut usages = Vec::new();
         for device in driver::in_use() {
-            for library in Library::all_loaded() {
-                let counted = (library.statistics)(device.index as i32);
+            for allocator in pluggable_allocators() {
+                let counted = (allocator.statistics)(device.index);
                 let on_gpu = counted.usage.vram_bytes + counted.usage.managed_bytes;
                 let (live, on_host) =
                     (counted.cache.allocated_bytes.current, counted.usage.host_bytes);
@@ -48,22 +49,20 @@ impl Framework for Variants {
     }
 
     fn has_started_on(&self, _py: Python<'_>, gpu: u32) -> PyResult<bool> {
-        let segments = |library: &Library| (library.statistics)(gpu as i32).cache.segments;
-        Ok(Library::all_loaded().iter().any(|library| segments(library) != Default::default()))
+        let segments = |allocator: &Hooks| (allocator.statistics)(gpu).cache.segments;
+        Ok(pluggable_allocators().iter().any(|allocator| segments(allocator) != Default::default()))
     }
 
+    /// Each trim also retries the segments of any owner that the driver would not take back.
     fn trim(&self, py: Python<'_>, _: &Caution, notes: &mut Notes) -> PyResult<()> {
         if driver::in_use().next().is_none() {
             return Ok(());
         }
-        for library in Library::all_loaded() {
-            match py.detach(|| (library.trim)()) {
+        for allocator in pluggable_allocators() {
+            match py.detach(|| (allocator.trim)()) {
                 0 => {}
-                code => notes.add(format!("the pluggable allocator's trim met CUDA error {code}")),
+                code => notes.add(format!("the driver would not take back some memory: {}", Code(code))),
             }
-        }
-        if let Err(error) = py.detach(segments::retry_releases) {
-            notes.add(format!("the driver would not take back some memory: {error}"));
         }
         Ok(())
     }

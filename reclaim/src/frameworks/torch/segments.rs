@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
-use vramreclaim_allocator::segments as ledger;
+use vramreclaim_allocator::ledger;
 
 use super::api::started_cuda;
 use crate::allocators::has_own_cache;
@@ -83,7 +83,7 @@ pub fn move_host_share(py: Python<'_>, usages: &mut Vec<Usage>) -> PyResult<()> 
 }
 
 fn host_share(address: usize, bytes: u64) -> u64 {
-    ledger::host_bytes_within(address, bytes as usize) as u64
+    ledger::residency(address..address + bytes as usize).host_bytes as u64
 }
 
 /// The segments that a few small blocks keep from going back to the driver.
