@@ -6,8 +6,6 @@
 
 mod backing;
 pub mod cache;
-mod code;
-pub mod entry_point;
 mod error;
 pub mod ledger;
 mod policy;
@@ -16,7 +14,6 @@ pub mod selection;
 pub mod torch;
 mod variant;
 
-pub use code::Code;
 pub use error::{Error, Result, contain_panics};
 pub use request::Usage;
 pub use variant::Variant;

@@ -2,5 +2,6 @@
 //! makes no decisions.
 #![allow(unsafe_code)]
 
+pub mod copy;
 pub mod cuda;
 pub mod host;

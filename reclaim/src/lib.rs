@@ -17,7 +17,6 @@ mod offload;
 mod place;
 mod progress;
 mod survey;
-mod transfer;
 
 use pyo3::prelude::*;
 

@@ -5,6 +5,7 @@ mod cgroup;
 pub mod fork;
 pub mod got;
 pub mod libraries;
+pub mod pages;
 pub mod process;
 pub mod ram;
 

@@ -6,14 +6,16 @@ use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use vramreclaim_platform::cuda::device;
 use vramreclaim_platform::host::libraries;
 
 use super::meter::Reading;
 use super::plan::Plan;
 use super::run::Run;
+use crate::allocators::to_python;
 use crate::error::{ReclaimError, guarded, survivable};
 use crate::frameworks;
-use crate::gpu::{driver, reset};
+use crate::gpu::reset;
 use crate::heap::Node;
 use crate::notebook::{Notebook, Role};
 use crate::place::{MIB, Place};
@@ -68,7 +70,7 @@ pub fn close_context(py: Python<'_>, device: GpuIndex, force: bool) -> PyResult<
         run.trim()?;
 
         let before = Reading::take(py, &mut run.notes)?;
-        py.detach(|| reset::destroy_context(gpu))?;
+        py.detach(|| reset::destroy_context(gpu)).map_err(to_python)?;
         for name in lost {
             run.notes.add(format!(
                 "{name} cannot use GPU {gpu} again until the kernel restarts, and trying can crash it"
@@ -93,7 +95,7 @@ pub fn close_context(py: Python<'_>, device: GpuIndex, force: bool) -> PyResult<
 }
 
 fn require_context(gpu: u32) -> PyResult<()> {
-    let open = driver::in_use().map(|device| device.index).collect_vec();
+    let open = device::in_use().collect_vec();
     if open.contains(&gpu) {
         return Ok(());
     }

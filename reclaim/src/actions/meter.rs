@@ -3,11 +3,13 @@
 use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::prelude::*;
+use vramreclaim_platform::host::process;
+use vramreclaim_platform::host::ram::Ram;
 
 use crate::allocators;
 use crate::frameworks::{self, Notes};
 use crate::gpu::{self, Gpu};
-use crate::machine::{self, Ram};
+use crate::machine;
 use crate::place::{Amounts, MIB, Place};
 use crate::report::Change;
 
@@ -38,7 +40,7 @@ impl Reading {
                 .collect(),
             gpus,
             ram: machine::ram()?,
-            resident_bytes: machine::resident_bytes(),
+            resident_bytes: process::resident_bytes(),
             taken: usages
                 .iter()
                 .map(|(_, usage)| (usage.place, usage.live_bytes + usage.cached_bytes))

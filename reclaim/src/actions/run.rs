@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
+use vramreclaim_platform::cuda::{Context, device};
 
 use super::collect::Collection;
 use super::meter::Reading;
@@ -15,7 +16,6 @@ use super::plan::Plan;
 use super::witnesses::Witnesses;
 use crate::error::{is_short_of_room, survivable};
 use crate::frameworks::{self, Caution, Notes};
-use crate::gpu::driver::{self, Context};
 use crate::notebook::{Notebook, Role, Root, Roots, Slot, Target};
 use crate::place::{Amounts, MIB, Place};
 use crate::report::{Change, Item, Report};
@@ -297,16 +297,16 @@ fn untrimmed_caches(
 
 /// Waits for each GPU, which is also the only way to learn that a kernel has faulted.
 fn fatal_fault(notes: &mut Notes) -> Option<String> {
-    for device in driver::in_use() {
-        match Context::enter(device.index).and_then(|context| context.synchronize()) {
+    for gpu in device::in_use() {
+        match Context::enter_existing(gpu).and_then(|context| context.synchronize()) {
             Err(error) if error.is_fatal() => {
                 return Some(format!(
                     "GPU {} has had a device-side assert or another fatal error ({error}). Only a kernel restart \
                      helps. Nothing was dropped: save what is in host RAM, then restart",
-                    device.index
+                    gpu
                 ));
             }
-            Err(error) => notes.add(format!("GPU {}: {error}", device.index)),
+            Err(error) => notes.add(format!("GPU {}: {error}", gpu)),
             Ok(()) => {}
         }
     }

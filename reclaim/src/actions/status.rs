@@ -3,13 +3,14 @@
 use bytesize::ByteSize;
 use itertools::Itertools;
 use pyo3::prelude::*;
+use vramreclaim_platform::host::process;
 
 use crate::error::guarded;
 use crate::frameworks::{self, Notes, Usage};
 use crate::gpu::{self, Gpu};
+use crate::offload::offloaded;
 use crate::place::Place;
 use crate::report::{FrameworkUse, GpuStatus, HostStatus, Item, OtherProcess, Status};
-use crate::transfer::away;
 use crate::{allocators, machine};
 
 /// Where each GPU's memory is, and the host's.
@@ -24,11 +25,11 @@ pub fn status(py: Python<'_>) -> PyResult<Status> {
             .collect();
         let ram = machine::ram()?;
         let host = HostStatus {
-            process_bytes: machine::resident_bytes(),
+            process_bytes: process::resident_bytes(),
             available_bytes: ram.available_bytes,
             total_bytes: ram.total_bytes,
             frameworks: uses_at(&usages, Place::Host),
-            away: away::totals()
+            away: offloaded::totals()
                 .into_iter()
                 .map(|(state, place, bytes)| Item::new(state, place, bytes))
                 .collect(),
@@ -107,8 +108,8 @@ fn account(gpu: Gpu, usages: &[(&'static str, Usage)], notes: &mut Notes) -> Gpu
         .map(|process| OtherProcess {
             pid: process.pid,
             bytes: process.bytes.map(&mut take),
-            command: machine::command_line(process.pid),
-            is_child: machine::descends_from_us(process.pid),
+            command: process::command_line(process.pid),
+            is_child: process::descends_from_us(process.pid),
         })
         .collect();
     status.unattributed_bytes = left;

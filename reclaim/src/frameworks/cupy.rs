@@ -6,10 +6,10 @@ use itertools::Itertools;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyType};
+use vramreclaim_platform::cuda::Context;
 
 use super::{BoxedInspector, Caution, Framework, Notes, Registration, Usage, loaded};
-use crate::allocators::cupy as hook;
-use crate::gpu::driver::Context;
+use crate::allocators::{cupy as hook, to_python};
 use crate::heap::reflect::{Getter, imported};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern, raw};
 use crate::place::Place;
@@ -119,7 +119,7 @@ fn in_each_used_pool<'py>(
     for (gpu, pool) in device_pools(py)? {
         if pool.call_method0("total_bytes")?.is_truthy()? {
             // CuPy follows the current context, and its own way to switch could create one.
-            let _current = Context::enter(gpu)?;
+            let _current = Context::enter_existing(gpu).map_err(to_python)?;
             action(&pool)?;
         }
     }

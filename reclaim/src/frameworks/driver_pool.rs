@@ -2,10 +2,11 @@
 //! does anything that calls `cudaMallocAsync`. They count what they use; this counts the rest.
 
 use pyo3::prelude::*;
+use vramreclaim_platform::cuda::pool::DefaultPool;
+use vramreclaim_platform::cuda::{self, Context, device};
 
 use super::{Caution, Framework, Gauge, Notes, Registration, Usage};
-use crate::gpu::default_pool::DefaultPool;
-use crate::gpu::driver::{self, Context};
+use crate::allocators::{to_python, uses_default_pool};
 use crate::place::Place;
 
 struct DriverPool;
@@ -25,10 +26,10 @@ impl Framework for DriverPool {
     }
 
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
-        if crate::allocators::uses_default_pool(py)? {
+        if uses_default_pool(py)? {
             return Ok(Vec::new());
         }
-        let unused = each_pool(|pool| pool.unused_bytes())?;
+        let unused = each_pool(|pool| pool.unused_bytes()).map_err(to_python)?;
         let usage =
             |(gpu, cached_bytes)| Usage { place: Place::Gpu(gpu), live_bytes: 0, cached_bytes };
         Ok(unused.into_iter().map(usage).collect())
@@ -40,18 +41,17 @@ impl Framework for DriverPool {
     }
 
     fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
-        py.detach(|| each_pool(|pool| pool.trim()))?;
-        Ok(())
+        py.detach(|| each_pool(|pool| pool.trim())).map(drop).map_err(to_python)
     }
 }
 
 fn each_pool<T>(
-    action: impl Fn(&DefaultPool<'_>) -> driver::Result<T>,
-) -> driver::Result<Vec<(u32, T)>> {
+    action: impl Fn(&DefaultPool<'_>) -> cuda::Result<T>,
+) -> cuda::Result<Vec<(u32, T)>> {
     let mut results = Vec::new();
-    for device in driver::in_use() {
-        if let Some(pool) = DefaultPool::of(&Context::enter(device.index)?)? {
-            results.push((device.index, action(&pool)?));
+    for gpu in device::in_use() {
+        if let Some(pool) = DefaultPool::of(&Context::enter_existing(gpu)?)? {
+            results.push((gpu, action(&pool)?));
         }
     }
     Ok(results)

@@ -4,9 +4,10 @@
 use pyo3::exceptions::PyAttributeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
+use vramreclaim_platform::cuda::Context;
 
 use super::{BoxedInspector, Caution, Framework, Notes, Registration, Usage};
-use crate::gpu::driver::Context;
+use crate::allocators::to_python;
 use crate::heap::reflect::{imported, own_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
 use crate::place::Place;
@@ -70,7 +71,7 @@ impl Framework for Numba {
     /// Numba puts off its frees until they are many or large.
     fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
         for (gpu, context) in contexts(py)? {
-            let _current = Context::enter(gpu)?;
+            let _current = Context::enter_existing(gpu).map_err(to_python)?;
             let owners = [field(&context, "memory_manager")?, context];
             for pending in owners.iter().filter_map(|owner| own_attribute(owner, "deallocations")) {
                 pending.call_method0("clear")?;

@@ -2,11 +2,10 @@
 
 use pyo3::prelude::*;
 use vramreclaim_allocator::torch::exports::Hooks;
-use vramreclaim_platform::cuda::Code;
+use vramreclaim_platform::cuda::{Code, device};
 
 use super::{Caution, Framework, Gauge, Notes, Registration, Usage};
 use crate::allocators::pluggable_allocators;
-use crate::gpu::driver;
 
 struct Variants;
 inventory::submit!(Registration(&Variants));
@@ -26,18 +25,13 @@ impl Framework for Variants {
 
     fn usage(&self, _py: Python<'_>) -> PyResult<Vec<Usage>> {
         let mut usages = Vec::new();
-        for device in driver::in_use() {
+        for gpu in device::in_use() {
             for allocator in pluggable_allocators() {
-                let counted = (allocator.statistics)(device.index);
+                let counted = (allocator.statistics)(gpu);
                 let on_gpu = counted.usage.vram_bytes + counted.usage.managed_bytes;
                 let (live, on_host) =
                     (counted.cache.allocated_bytes.current, counted.usage.host_bytes);
-                usages.extend(Usage::vram_first(
-                    live as u64,
-                    device.index,
-                    on_gpu as u64,
-                    on_host as u64,
-                ));
+                usages.extend(Usage::vram_first(live as u64, gpu, on_gpu as u64, on_host as u64));
             }
         }
         Ok(usages)
@@ -55,13 +49,15 @@ impl Framework for Variants {
 
     /// Each trim also retries the segments of any owner that the driver would not take back.
     fn trim(&self, py: Python<'_>, _: &Caution, notes: &mut Notes) -> PyResult<()> {
-        if driver::in_use().next().is_none() {
+        if device::in_use().next().is_none() {
             return Ok(());
         }
         for allocator in pluggable_allocators() {
             match py.detach(|| (allocator.trim)()) {
                 0 => {}
-                code => notes.add(format!("the driver would not take back some memory: {}", Code(code))),
+                code => {
+                    notes.add(format!("the driver would not take back some memory: {}", Code(code)))
+                }
             }
         }
         Ok(())

@@ -1,17 +1,16 @@
 //! The GPUs, as the driver and NVML see them. Both are loaded at run time, and neither is needed.
 
-pub mod default_pool;
-pub mod driver;
 mod nvml;
 pub mod reset;
+
+use vramreclaim_platform::cuda::{self, DeviceId, device};
 
 use crate::frameworks::Notes;
 pub use nvml::{Memory, lacks_pools, visible_uuids};
 
 /// One GPU at one moment.
 pub struct Gpu {
-    /// By CUDA's numbering.
-    pub index: u32,
+    pub index: DeviceId,
     /// Whether this process has a context on it.
     pub in_use: bool,
     /// `None` if NVML could not be read.
@@ -20,31 +19,32 @@ pub struct Gpu {
 
 /// Reads every GPU that this process can see, without starting CUDA.
 pub fn read_all(notes: &mut Notes) -> Vec<Gpu> {
-    let Some(devices) = driver::devices() else {
+    let Ok(count) = device::count() else {
         let visible = nvml::visible_uuids().unwrap_or_default();
-        return visible
-            .iter()
-            .zip(0..)
-            .map(|(uuid, index)| read(index, uuid, false, notes))
-            .collect();
+        return (0..).zip(visible).map(|(index, uuid)| read(index, &uuid, false, notes)).collect();
     };
-    devices
-        .into_iter()
-        .map(|device| read(device.index, &device.uuid, device.has_context, notes))
-        .collect()
+    (0..count).filter_map(|index| read_started(index, notes).ok()).collect()
 }
 
 /// Reads the GPUs on which this process has a context, or has closed one. With none, NVML is not
 /// even loaded.
 pub fn read_in_use(notes: &mut Notes) -> Vec<Gpu> {
-    let devices = driver::devices().into_iter().flatten();
-    devices
-        .filter(|device| device.has_context || reset::was_destroyed(device.index))
-        .map(|device| read(device.index, &device.uuid, device.has_context, notes))
+    (0..device::count().unwrap_or(0))
+        .filter(|&index| device::has_context(index) == Ok(true) || reset::was_destroyed(index))
+        .filter_map(|index| read_started(index, notes).ok())
         .collect()
 }
 
-fn read(index: u32, uuid: &str, in_use: bool, notes: &mut Notes) -> Gpu {
+fn read_started(index: DeviceId, notes: &mut Notes) -> cuda::Result<Gpu> {
+    Ok(read(index, &uuid(index)?, device::has_context(index)?, notes))
+}
+
+/// As NVML spells it.
+fn uuid(index: DeviceId) -> cuda::Result<String> {
+    Ok(format!("GPU-{}", uuid::Uuid::from_bytes(device::uuid(index)?)))
+}
+
+fn read(index: DeviceId, uuid: &str, in_use: bool, notes: &mut Notes) -> Gpu {
     let mut memory = nvml::memory(uuid, in_use)
         .inspect_err(|error| notes.add(format!("NVML could not read GPU {index}: {error}")));
     if !in_use && let Ok(memory) = &mut memory {

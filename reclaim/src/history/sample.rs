@@ -2,9 +2,9 @@
 
 use itertools::Itertools;
 use pyo3::prelude::*;
+use vramreclaim_platform::host::process;
 
 use crate::frameworks::{self, Framework, Gauge, Notes, Usage};
-use crate::machine;
 use crate::place::Place;
 use crate::report::CellMemory;
 
@@ -22,7 +22,7 @@ impl Sample {
         let mut gauges = frameworks::ask(py, &mut Notes::default(), "count", on_gpus)?.concat();
         // A framework that holds nothing and keeps no peak would only hide the others' peaks.
         gauges.retain(|(_, gauge)| gauge.usage.live_bytes > 0 || gauge.peak_bytes.is_some());
-        gauges.extend(machine::Size::now().map(|size| {
+        gauges.extend(process::Size::now().map(|size| {
             let usage =
                 Usage { place: Place::Host, live_bytes: size.resident_bytes, cached_bytes: 0 };
             ("process", Gauge { peak_bytes: size.peak_bytes, ..usage.into() })

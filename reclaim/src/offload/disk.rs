@@ -8,11 +8,11 @@ use bytesize::ByteSize;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rustix::fs::{statfs, statvfs};
+use vramreclaim_platform::copy::Sink;
 
 use super::packing::PackedLayout;
 use crate::error::ReclaimError;
 use crate::place::MIB;
-use crate::transfer::Sink;
 
 /// Left free, so that the notebook can still be saved.
 const SPARE_BYTES: u64 = 256 * MIB;

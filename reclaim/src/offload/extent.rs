@@ -7,13 +7,13 @@ use memmap2::MmapMut;
 use parking_lot::Mutex;
 use pyo3::PyResult;
 use rustix::param::page_size;
+use vramreclaim_platform::host::pages;
 
 use super::disk::{DiskStore, Files};
 use super::offloaded::OffloadedBytes;
 use super::packing::PackedLayout;
 use crate::allocators::{MappedHostMemory, to_python};
 use crate::place::Offload;
-use crate::transfer::pages;
 
 /// What torch's CUDA allocator gives, and kernels may count on.
 pub const ALIGNMENT: usize = 512;

@@ -13,12 +13,12 @@ use std::path::Path;
 
 use itertools::Itertools;
 use pyo3::prelude::*;
+use vramreclaim_platform::copy::{Job, copy};
 
 use crate::error::ReclaimError;
 use crate::heap::Node;
 use crate::place::Place;
 use crate::progress::Progress;
-use crate::transfer::{self, Job};
 use disk::DiskStore;
 pub use exclusive::Exclusive;
 
@@ -117,7 +117,7 @@ pub fn run(
     #[allow(unsafe_code)]
     // SAFETY: the selections keep both ends alive, the destinations are new, and `exclusive` keeps
     // every thread from the sources.
-    let copied = unsafe { transfer::copy(&jobs, &mut poll) };
+    let copied = unsafe { copy(&jobs, &mut poll) };
     stopped?;
     copied.map_err(|error| ReclaimError::new_err(format!("nothing was moved, because {error}")))?;
     if exclusive.has_yielded()? {

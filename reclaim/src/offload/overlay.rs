@@ -10,9 +10,9 @@ use std::{io, mem};
 use memmap2::{MmapMut, MmapOptions};
 use parking_lot::Mutex;
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
+use vramreclaim_platform::host::pages;
 
 use super::offloaded::OffloadedBytes;
-use crate::transfer::pages;
 
 /// An overlay splits a mapping in three.
 pub const MAPPINGS_EACH: usize = 2;

@@ -7,12 +7,14 @@ use indexmap::IndexSet;
 use itertools::Itertools;
 use pyo3::prelude::*;
 use rustix::param::page_size;
+use vramreclaim_platform::copy::{Job, Memory, Sink};
+use vramreclaim_platform::cuda::memory;
+use vramreclaim_platform::host::pages;
 
 use super::ARRAY;
 use super::handler::Handlers;
 use crate::error::ReclaimError;
 use crate::frameworks::{Mover, Selected};
-use crate::gpu::driver;
 use crate::heap::reflect::{Getter, class_name};
 use crate::heap::{Heap, Kind, Node, Residence};
 use crate::notebook::{OtherThreads, Target};
@@ -20,7 +22,6 @@ use crate::offload::disk::{DiskStore, Files};
 use crate::offload::overlay::{self, Replacement};
 use crate::offload::{Destination, Exclusive, MoveItem, Refusal, Selection};
 use crate::survey::{Passed, Survey};
-use crate::transfer::{Job, Memory, Sink, pages};
 
 /// Left to threads, imports and `malloc`.
 const SPARE_MAPPINGS: usize = 4096;
@@ -95,7 +96,7 @@ impl ArrayMove<'_, '_> {
                 Some("an array on memory that is not its own; np.array(it) makes one that can go")
             } else if self.dtype.get(array)?.getattr("hasobject")?.is_truthy()? {
                 Some("an array of Python objects")
-            } else if driver::knows_address(allocation.start) {
+            } else if memory::is_registered(allocation.start) {
                 Some("an array that is pinned for a GPU")
             } else {
                 None

@@ -6,10 +6,10 @@ use pyo3::exceptions::PyMemoryError;
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 use rustc_hash::FxHashMap;
+use vramreclaim_platform::host::pages;
 
 use super::Torch;
 use crate::place::Place;
-use crate::transfer::pages;
 
 pub struct NewStorage<'py> {
     pub storage: Bound<'py, PyAny>,

@@ -9,12 +9,12 @@ use std::ops::Range;
 use itertools::Itertools;
 use pyo3::intern;
 use pyo3::prelude::*;
+use vramreclaim_platform::cuda::memory;
 
 use super::api::started_cuda;
 use super::inspect::{BASE, DATA, GRAD};
 use super::storage_impl::{Layout, Owner};
 use super::{TENSOR, Torch, compat, engine};
-use crate::gpu::driver;
 use crate::heap::reflect::class_name;
 use crate::heap::{Backing, Buffer, Heap, Node, Residence};
 use crate::notebook::Target;
@@ -190,7 +190,7 @@ impl<'a, 'py> Gate<'a, 'py> {
         }
         let layout = Layout::get(&self.torch)?;
         if started_cuda(py)?.is_some()
-            && driver::knows_address(buffer.address)
+            && memory::is_registered(buffer.address)
             && layout.is_pinned_by_torch(&self.torch, storage)?
         {
             return Ok(None);

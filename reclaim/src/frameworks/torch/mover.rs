@@ -4,6 +4,9 @@ use itertools::{Itertools, izip};
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 use rustc_hash::FxHashMap;
+use vramreclaim_platform::copy::{Job, Memory, Sink};
+use vramreclaim_platform::cuda::{device, memory};
+use vramreclaim_platform::host::pages;
 
 use super::allocate::{Allocator, NewStorage};
 use super::gate::{Aliases, Gate, Operation};
@@ -13,7 +16,6 @@ use super::storage_impl::Layout;
 use super::{STORAGE, TENSOR, compat, contents, models, parked_models};
 use crate::allocators::has_own_cache;
 use crate::frameworks::{Contents, Mover, Selected};
-use crate::gpu::driver;
 use crate::heap::{Buffer, HolderId, Kind, Node};
 use crate::notebook::Target;
 use crate::offload::disk::{DiskStore, Files};
@@ -22,7 +24,6 @@ use crate::offload::offloaded::OffloadedBytes;
 use crate::offload::{Destination, Exclusive, MoveItem, Refusal, Selection};
 use crate::place::{Offload, Place};
 use crate::survey::Survey;
-use crate::transfer::{Job, Memory, Sink, pages};
 
 pub struct StorageMover;
 
@@ -111,7 +112,7 @@ impl<'a, 'py> StorageMove<'a, 'py> {
             prepared: Vec::new(),
             files: None,
             granule: if has_own_cache(survey.heap.py())? { extent::ALIGNMENT } else { 1 },
-            has_driver: driver::in_use().next().is_some(),
+            has_driver: device::in_use().next().is_some(),
             rebinder: Rebinder::new(&gate.torch)?,
             gate,
         })
@@ -128,7 +129,7 @@ impl<'a, 'py> StorageMove<'a, 'py> {
                 Some(_) => {
                     OriginMark::of(&aliases.storage).is_some_and(|mark| mark.get().was_pinned)
                 }
-                None => self.has_driver && driver::knows_address(address),
+                None => self.has_driver && memory::is_registered(address),
             };
         self.sources.push(Source { memory: Memory { device, address }, is_pinned });
         // The buffer's own size leaves out what an overlapping buffer has counted.

@@ -5,6 +5,8 @@ use std::ops::Range;
 
 use itertools::Itertools;
 
+use crate::cuda::DeviceId;
+
 /// One huge page, so that no two threads fault the same one.
 pub const LOAD_BYTES: usize = 2 << 20;
 /// Reading past this much of someone else's memory is quicker than another call to the driver.
@@ -13,7 +15,7 @@ const WIDEST_READ_GAP: usize = 16 << 10;
 #[derive(Clone, Copy)]
 pub struct Memory {
     /// The GPU that must do the reading or writing; `None` for ordinary RAM.
-    pub device: Option<u32>,
+    pub device: Option<DeviceId>,
     pub address: usize,
 }
 
@@ -57,7 +59,7 @@ pub struct Piece<'a> {
 }
 
 impl Job<'_> {
-    pub fn device(&self) -> Option<u32> {
+    pub fn device(&self) -> Option<DeviceId> {
         match self.to {
             Sink::Memory { at, .. } => self.from.device.or(at.device),
             Sink::File { .. } => self.from.device,

@@ -1,5 +1,4 @@
 //! Changing what stands behind a range of addresses.
-#![allow(unsafe_code)]
 
 use std::fs::File;
 use std::io;

@@ -1,6 +1,5 @@
 //! One thread's way across the bus: two small pinned buffers, one in flight while the processor
 //! empties or fills the other. Pinning a whole model would take longer than copying it.
-#![allow(unsafe_code)]
 
 use std::os::unix::fs::FileExt;
 use std::ptr::{self, null_mut};
@@ -9,14 +8,15 @@ use std::{io, mem, slice};
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 use memmap2::{Advice, MmapMut};
 
-use super::load::{Job, LOAD_BYTES, Piece, Route, Sink};
-use super::pages;
-use crate::gpu::driver::{self, Context, call};
+use super::batch::{Job, LOAD_BYTES, Piece, Route, Sink};
+use crate::cuda::loader::cuda;
+use crate::cuda::{self, Context, DeviceId};
+use crate::host::pages;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
-    Driver(#[from] driver::Error),
+    Driver(#[from] cuda::Error),
     #[error("the file could not be written ({0}). Free some disk space, or choose another folder")]
     Disk(#[from] io::Error),
     #[error("there was no RAM to copy through ({0}). Delete something, then try again")]
@@ -31,7 +31,7 @@ pub struct Lane<'a> {
 }
 
 impl<'a> Lane<'a> {
-    pub fn open(device: Option<u32>) -> Result<Self, Error> {
+    pub fn open(device: Option<DeviceId>) -> Result<Self, Error> {
         let staging = device.map(Staging::new).transpose()?;
         let slots = staging.iter().flat_map(|staging| [0, 1].map(|half| Slot::new(staging, half)));
         Ok(Self { slots: slots.collect(), _staging: staging })
@@ -69,8 +69,8 @@ struct Staging {
 }
 
 impl Staging {
-    fn new(device: u32) -> Result<Self, Error> {
-        let context = Context::enter(device)?;
+    fn new(device: DeviceId) -> Result<Self, Error> {
+        let context = Context::enter_existing(device)?;
         let mut pages = MmapMut::map_anon(2 * LOAD_BYTES).map_err(Error::Ram)?;
         // A fork would otherwise part the pages that we see from those that the GPU does.
         pages.advise(Advice::DontFork).map_err(Error::Ram)?;
@@ -78,7 +78,7 @@ impl Staging {
         pages.fill(0);
         // SAFETY: the pages stay mapped until they are unpinned, and the context is current.
         let pinning =
-            unsafe { call!(cuMemHostRegister_v2(pages.as_mut_ptr().cast(), pages.len(), 0)) };
+            unsafe { cuda!(cuMemHostRegister_v2(pages.as_mut_ptr().cast(), pages.len(), 0)) };
         // On a full GPU that may fail. The copy then goes on, more slowly.
         Ok(Self { pages, is_pinned: pinning.is_ok(), _context: context })
     }
@@ -88,7 +88,7 @@ impl Drop for Staging {
     fn drop(&mut self) {
         if self.is_pinned {
             // SAFETY: the slots have waited for their streams, and the context is still current.
-            unsafe { call!(cuMemHostUnregister(self.pages.as_mut_ptr().cast())) }.ok();
+            unsafe { cuda!(cuMemHostUnregister(self.pages.as_mut_ptr().cast())) }.ok();
         }
     }
 }
@@ -104,7 +104,7 @@ impl<'a> Slot<'a> {
     fn new(staging: &Staging, half: usize) -> Self {
         let (mut stream, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the pointer is to a local, and the staging's context is current.
-        let created = unsafe { call!(cuStreamCreate(&mut stream, flags)) };
+        let created = unsafe { cuda!(cuStreamCreate(&mut stream, flags)) };
         Self {
             buffer: staging.pages.as_ptr() as usize + half * LOAD_BYTES,
             stream: created.map_or(null_mut(), |()| stream),
@@ -126,10 +126,10 @@ impl<'a> Slot<'a> {
                 match first.job.route() {
                     Route::OnHost => unreachable!("such a job gets a lane with no slots"),
                     Route::OnGpu { from, to } => {
-                        call!(cuMemcpyAsync(to as u64, from as u64, bytes, self.stream))
+                        cuda!(cuMemcpyAsync(to as u64, from as u64, bytes, self.stream))
                     }
                     Route::FromGpu(from) => {
-                        call!(cuMemcpyDtoHAsync_v2(staged as _, from as u64, bytes, self.stream))
+                        cuda!(cuMemcpyDtoHAsync_v2(staged as _, from as u64, bytes, self.stream))
                     }
                     Route::ToGpu(to) => {
                         for Piece { job, staged, .. } in run {
@@ -140,7 +140,7 @@ impl<'a> Slot<'a> {
                                 job.bytes,
                             );
                         }
-                        call!(cuMemcpyHtoDAsync_v2(to as u64, staged as _, bytes, self.stream))
+                        cuda!(cuMemcpyHtoDAsync_v2(to as u64, staged as _, bytes, self.stream))
                     }
                 }?;
             }
@@ -156,7 +156,7 @@ impl<'a> Slot<'a> {
             load.iter().filter(|piece| matches!(piece.job.route(), Route::FromGpu(_)));
         // SAFETY: after the wait, the buffer holds what `start` asked the device for.
         unsafe {
-            call!(cuStreamSynchronize(self.stream))?;
+            cuda!(cuStreamSynchronize(self.stream))?;
             arrived.try_for_each(|piece| deliver(self.buffer + piece.staged, &piece.job))
         }
     }
@@ -166,9 +166,9 @@ impl Drop for Slot<'_> {
     fn drop(&mut self) {
         // SAFETY: the context is still current, and the wait ends any use of the buffer.
         unsafe {
-            call!(cuStreamSynchronize(self.stream)).ok();
+            cuda!(cuStreamSynchronize(self.stream)).ok();
             if !self.stream.is_null() {
-                call!(cuStreamDestroy_v2(self.stream)).ok();
+                cuda!(cuStreamDestroy_v2(self.stream)).ok();
             }
         }
     }

@@ -1,5 +1,7 @@
 //! Shares the loads of a copy among threads, and watches for errors.
-#![allow(unsafe_code)]
+
+mod batch;
+mod staging;
 
 use std::ops::ControlFlow;
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::Relaxed};
@@ -9,9 +11,11 @@ use std::time::Duration;
 
 use itertools::Itertools;
 
-use super::lane::{Error, Lane};
-use super::load::{Job, Piece, pack};
-use crate::gpu::driver::Context;
+use crate::cuda::{Context, DeviceId, memory};
+pub use batch::{Job, Memory, Sink};
+use batch::{Piece, pack};
+pub use staging::Error;
+use staging::Lane;
 
 /// Past this the bus is the limit, and each thread pins two more buffers.
 const MOST_THREADS: usize = 16;
@@ -30,9 +34,10 @@ type Poll<'a> = &'a mut dyn FnMut(u64) -> ControlFlow<()>;
 pub unsafe fn copy(jobs: &[Job<'_>], poll: Poll<'_>) -> Result<(), Error> {
     let done = AtomicU64::new(0);
     for (device, jobs) in jobs.iter().into_group_map_by(|job| job.device()) {
-        let context = device.map(Context::enter).transpose()?;
-        let loads =
-            pack(jobs.into_iter().copied(), |address| context.as_ref()?.allocation_at(address));
+        let context = device.map(Context::enter_existing).transpose()?;
+        let loads = pack(jobs.into_iter().copied(), |address| {
+            memory::allocation_at(context.as_ref()?, address)
+        });
         drop(context);
         let shift = Shift {
             device,
@@ -52,7 +57,7 @@ pub unsafe fn copy(jobs: &[Job<'_>], poll: Poll<'_>) -> Result<(), Error> {
 
 /// The work for one device.
 struct Shift<'a> {
-    device: Option<u32>,
+    device: Option<DeviceId>,
     loads: Vec<Vec<Piece<'a>>>,
     next: AtomicUsize,
     stopped: AtomicBool,
@@ -67,7 +72,7 @@ impl Shift<'_> {
         let threads = self.loads.len().div_ceil(LOADS_PER_THREAD).min(cores).min(MOST_THREADS);
         // The lanes' streams do not wait for the frameworks' streams.
         if let Some(device) = self.device {
-            Context::enter(device)?.synchronize()?;
+            Context::enter_existing(device)?.synchronize()?;
         }
         thread::scope(|scope| {
             let (failures, failed) = mpsc::channel();
