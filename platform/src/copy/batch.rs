@@ -1,4 +1,4 @@
-//! Cuts copies into loads that fill one buffer each, and joins those that lie side by side.
+//! Cuts copies into batches that fill one buffer each, and joins those that lie side by side.
 
 use std::fs::File;
 use std::ops::Range;
@@ -8,9 +8,9 @@ use itertools::Itertools;
 use crate::cuda::DeviceId;
 
 /// One huge page, so that no two threads fault the same one.
-pub const LOAD_BYTES: usize = 2 << 20;
+pub const BATCH_BYTES: usize = 2 << 20;
 /// Reading past this much of someone else's memory is quicker than another call to the driver.
-const WIDEST_READ_GAP: usize = 16 << 10;
+const MAX_READ_GAP: usize = 16 << 10;
 
 #[derive(Clone, Copy)]
 pub struct Memory {
@@ -80,12 +80,12 @@ impl Job<'_> {
         }
     }
 
-    /// The job cut wherever its destination crosses a multiple of `LOAD_BYTES`.
+    /// The job cut wherever its destination crosses a multiple of `BATCH_BYTES`.
     fn parts(self) -> impl Iterator<Item = Self> {
         let (Sink::Memory { at: Memory { address: start, .. }, .. }
         | Sink::File { offset: start, .. }) = self.to;
         let cuts =
-            ((start + 1).next_multiple_of(LOAD_BYTES) - start..self.bytes).step_by(LOAD_BYTES);
+            ((start + 1).next_multiple_of(BATCH_BYTES) - start..self.bytes).step_by(BATCH_BYTES);
         let part = move |(done, end)| Self {
             from: Memory { address: self.from.address + done, ..self.from },
             to: match self.to {
@@ -101,8 +101,8 @@ impl Job<'_> {
 
     /// The GPU's memory from the start of this job to the end of `next`, if one call may cover it.
     fn span_with(&self, next: &Self) -> Option<Range<usize>> {
-        let (start, widest_gap, next_start) = match (self.route(), next.route(), self.to) {
-            (Route::FromGpu(start), Route::FromGpu(next), _) => (start, WIDEST_READ_GAP, next),
+        let (start, max_gap, next_start) = match (self.route(), next.route(), self.to) {
+            (Route::FromGpu(start), Route::FromGpu(next), _) => (start, MAX_READ_GAP, next),
             (Route::ToGpu(start), Route::ToGpu(next), Sink::Memory { granule, .. }) => {
                 let end = start + self.bytes;
                 (start, end.next_multiple_of(granule) - end, next)
@@ -110,7 +110,7 @@ impl Job<'_> {
             _ => return None,
         };
         let gap = next_start.checked_sub(start + self.bytes)?;
-        (gap <= widest_gap).then_some(start..next_start + next.bytes)
+        (gap <= max_gap).then_some(start..next_start + next.bytes)
     }
 }
 
@@ -121,27 +121,28 @@ pub fn pack<'a>(
 ) -> Vec<Vec<Piece<'a>>> {
     let mut allocation = 0..0;
     let mut joined_offset = |last: &Piece<'_>, job: &Job<'_>| {
-        let span = last.job.span_with(job).filter(|span| last.staged + span.len() <= LOAD_BYTES)?;
+        let span =
+            last.job.span_with(job).filter(|span| last.staged + span.len() <= BATCH_BYTES)?;
         if !allocation.contains(&span.start) {
             allocation = allocation_at(span.start)?;
         }
         (span.end <= allocation.end).then(|| last.staged + span.len() - job.bytes)
     };
 
-    let mut loads = Vec::<Vec<Piece<'a>>>::new();
+    let mut batches = Vec::<Vec<Piece<'a>>>::new();
     for job in jobs.sorted_by_key(Job::route).flat_map(Job::parts) {
-        let last = loads.last().and_then(|load| load.last());
+        let last = batches.last().and_then(|batch| batch.last());
         let joined = last.and_then(|last| joined_offset(last, &job));
         let staged = joined.or(last.map(|last| last.staged + last.job.bytes));
-        match staged.filter(|staged| staged + job.bytes <= LOAD_BYTES).zip(loads.last_mut()) {
-            Some((staged, load)) => load.push(Piece { job, staged, is_joined: joined.is_some() }),
-            None => loads.push(vec![Piece { job, staged: 0, is_joined: false }]),
+        match staged.filter(|staged| staged + job.bytes <= BATCH_BYTES).zip(batches.last_mut()) {
+            Some((staged, batch)) => batch.push(Piece { job, staged, is_joined: joined.is_some() }),
+            None => batches.push(vec![Piece { job, staged: 0, is_joined: false }]),
         }
     }
     // Writers to one file queue on its lock, so go across the files and not along each.
-    loads.sort_by_key(|load| match load[0].job.to {
-        Sink::File { offset, .. } => offset / LOAD_BYTES,
+    batches.sort_by_key(|batch| match batch[0].job.to {
+        Sink::File { offset, .. } => offset / BATCH_BYTES,
         Sink::Memory { .. } => 0,
     });
-    loads
+    batches
 }

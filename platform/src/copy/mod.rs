@@ -1,4 +1,4 @@
-//! Shares the loads of a copy among threads, and watches for errors.
+//! Shares the batches of a copy among threads, and watches for errors.
 
 mod batch;
 mod staging;
@@ -14,14 +14,14 @@ use itertools::Itertools;
 use crate::cuda::{Context, DeviceId, memory};
 pub use batch::{Job, Memory, Sink};
 use batch::{Piece, pack};
+use staging::CopyWorker;
 pub use staging::Error;
-use staging::Lane;
 
 /// Past this the bus is the limit, and each thread pins two more buffers.
-const MOST_THREADS: usize = 16;
-/// A thread is worth its start, and pinning its buffers, only for this many loads.
-const LOADS_PER_THREAD: usize = 8;
-const CHECK_EVERY: Duration = Duration::from_millis(20);
+const MAX_THREADS: usize = 16;
+/// A thread is worth its start, and pinning its buffers, only for this many batches.
+const BATCHES_PER_THREAD: usize = 8;
+const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 /// Told the bytes copied so far, on the calling thread. It may stop the copy.
 type Poll<'a> = &'a mut dyn FnMut(u64) -> ControlFlow<()>;
@@ -35,20 +35,20 @@ pub unsafe fn copy(jobs: &[Job<'_>], poll: Poll<'_>) -> Result<(), Error> {
     let done = AtomicU64::new(0);
     for (device, jobs) in jobs.iter().into_group_map_by(|job| job.device()) {
         let context = device.map(Context::enter_existing).transpose()?;
-        let loads = pack(jobs.into_iter().copied(), |address| {
+        let batches = pack(jobs.into_iter().copied(), |address| {
             memory::allocation_at(context.as_ref()?, address)
         });
         drop(context);
-        let shift = Shift {
+        let copy = DeviceCopy {
             device,
-            loads,
+            batches,
             next: AtomicUsize::new(0),
             stopped: AtomicBool::new(false),
             done: &done,
         };
         // SAFETY: the caller vouches for the ranges.
-        unsafe { shift.supervise(poll) }?;
-        if shift.stopped.load(Relaxed) {
+        unsafe { copy.supervise(poll) }?;
+        if copy.stopped.load(Relaxed) {
             break;
         }
     }
@@ -56,21 +56,21 @@ pub unsafe fn copy(jobs: &[Job<'_>], poll: Poll<'_>) -> Result<(), Error> {
 }
 
 /// The work for one device.
-struct Shift<'a> {
+struct DeviceCopy<'a> {
     device: Option<DeviceId>,
-    loads: Vec<Vec<Piece<'a>>>,
+    batches: Vec<Vec<Piece<'a>>>,
     next: AtomicUsize,
     stopped: AtomicBool,
     done: &'a AtomicU64,
 }
 
-impl Shift<'_> {
+impl DeviceCopy<'_> {
     /// # Safety
     /// As for [`copy`].
     unsafe fn supervise(&self, poll: Poll<'_>) -> Result<(), Error> {
         let cores = thread::available_parallelism().map_or(1, usize::from);
-        let threads = self.loads.len().div_ceil(LOADS_PER_THREAD).min(cores).min(MOST_THREADS);
-        // The lanes' streams do not wait for the frameworks' streams.
+        let threads = self.batches.len().div_ceil(BATCHES_PER_THREAD).min(cores).min(MAX_THREADS);
+        // The workers' streams do not wait for the frameworks' streams.
         if let Some(device) = self.device {
             Context::enter_existing(device)?.synchronize()?;
         }
@@ -86,7 +86,7 @@ impl Shift<'_> {
             }
             loop {
                 self.stopped.fetch_or(outcome.is_err(), Relaxed);
-                match failed.recv_timeout(CHECK_EVERY) {
+                match failed.recv_timeout(POLL_INTERVAL) {
                     Ok(error) => outcome = outcome.and(Err(error)),
                     Err(RecvTimeoutError::Disconnected) => return outcome,
                     Err(RecvTimeoutError::Timeout) if self.stopped.load(Relaxed) => {}
@@ -101,15 +101,17 @@ impl Shift<'_> {
     /// # Safety
     /// As for [`copy`].
     unsafe fn work(&self) -> Result<(), Error> {
-        let mut lane = Lane::open(self.device)?;
-        while let Some(load) =
-            self.loads.get(self.next.fetch_add(1, Relaxed)).filter(|_| !self.stopped.load(Relaxed))
+        let mut worker = CopyWorker::open(self.device)?;
+        while let Some(batch) = self
+            .batches
+            .get(self.next.fetch_add(1, Relaxed))
+            .filter(|_| !self.stopped.load(Relaxed))
         {
             // SAFETY: the caller vouches for the ranges.
-            unsafe { lane.send(load) }?;
-            self.done.fetch_add(load.iter().map(|piece| piece.job.bytes as u64).sum(), Relaxed);
+            unsafe { worker.send(batch) }?;
+            self.done.fetch_add(batch.iter().map(|piece| piece.job.bytes as u64).sum(), Relaxed);
         }
         // SAFETY: as above.
-        unsafe { lane.flush() }
+        unsafe { worker.flush() }
     }
 }

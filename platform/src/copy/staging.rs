@@ -8,7 +8,7 @@ use std::{io, mem, slice};
 use cudarc::driver::sys::{CUstream, CUstream_flags};
 use memmap2::{Advice, MmapMut};
 
-use super::batch::{Job, LOAD_BYTES, Piece, Route, Sink};
+use super::batch::{BATCH_BYTES, Job, Piece, Route, Sink};
 use crate::cuda::loader::cuda;
 use crate::cuda::{self, Context, DeviceId};
 use crate::host::pages;
@@ -23,30 +23,31 @@ pub enum Error {
     Ram(io::Error),
 }
 
-pub struct Lane<'a> {
+pub struct CopyWorker<'a> {
     /// None for copies that no GPU takes part in.
-    slots: Vec<Slot<'a>>,
-    // Declared last, so that it outlives the slots.
+    buffers: Vec<StagingBuffer<'a>>,
+    // Declared last, so that it outlives the buffers.
     _staging: Option<Staging>,
 }
 
-impl<'a> Lane<'a> {
+impl<'a> CopyWorker<'a> {
     pub fn open(device: Option<DeviceId>) -> Result<Self, Error> {
         let staging = device.map(Staging::new).transpose()?;
-        let slots = staging.iter().flat_map(|staging| [0, 1].map(|half| Slot::new(staging, half)));
-        Ok(Self { slots: slots.collect(), _staging: staging })
+        let buffers =
+            staging.iter().flat_map(|staging| [0, 1].map(|half| StagingBuffer::new(staging, half)));
+        Ok(Self { buffers: buffers.collect(), _staging: staging })
     }
 
     /// # Safety
-    /// The ranges must stay valid until the lane is dropped.
-    pub unsafe fn send(&mut self, load: &'a [Piece<'a>]) -> Result<(), Error> {
-        self.slots.reverse();
+    /// The ranges must stay valid until the worker is dropped.
+    pub unsafe fn send(&mut self, batch: &'a [Piece<'a>]) -> Result<(), Error> {
+        self.buffers.reverse();
         // SAFETY: the caller vouches for the ranges.
         unsafe {
-            match self.slots.first_mut() {
-                Some(slot) => slot.finish().and_then(|()| slot.start(load)),
+            match self.buffers.first_mut() {
+                Some(buffer) => buffer.finish().and_then(|()| buffer.start(batch)),
                 None => {
-                    load.iter().try_for_each(|piece| deliver(piece.job.from.address, &piece.job))
+                    batch.iter().try_for_each(|piece| deliver(piece.job.from.address, &piece.job))
                 }
             }
         }
@@ -56,7 +57,7 @@ impl<'a> Lane<'a> {
     /// As for `send`.
     pub unsafe fn flush(&mut self) -> Result<(), Error> {
         // SAFETY: the caller vouches for the ranges.
-        self.slots.iter_mut().try_for_each(|slot| unsafe { slot.finish() })
+        self.buffers.iter_mut().try_for_each(|buffer| unsafe { buffer.finish() })
     }
 }
 
@@ -71,7 +72,7 @@ struct Staging {
 impl Staging {
     fn new(device: DeviceId) -> Result<Self, Error> {
         let context = Context::enter_existing(device)?;
-        let mut pages = MmapMut::map_anon(2 * LOAD_BYTES).map_err(Error::Ram)?;
+        let mut pages = MmapMut::map_anon(2 * BATCH_BYTES).map_err(Error::Ram)?;
         // A fork would otherwise part the pages that we see from those that the GPU does.
         pages.advise(Advice::DontFork).map_err(Error::Ram)?;
         pages::prefer_huge(pages.as_ptr() as usize, pages.len());
@@ -87,44 +88,44 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         if self.is_pinned {
-            // SAFETY: the slots have waited for their streams, and the context is still current.
+            // SAFETY: the buffers have waited for their streams, and the context is still current.
             unsafe { cuda!(cuMemHostUnregister(self.pages.as_mut_ptr().cast())) }.ok();
         }
     }
 }
 
-struct Slot<'a> {
-    buffer: usize,
+struct StagingBuffer<'a> {
+    address: usize,
     /// The default stream, if a full GPU would give no other.
     stream: CUstream,
     in_flight: &'a [Piece<'a>],
 }
 
-impl<'a> Slot<'a> {
+impl<'a> StagingBuffer<'a> {
     fn new(staging: &Staging, half: usize) -> Self {
         let (mut stream, flags) = (null_mut(), CUstream_flags::CU_STREAM_NON_BLOCKING as u32);
         // SAFETY: the pointer is to a local, and the staging's context is current.
         let created = unsafe { cuda!(cuStreamCreate(&mut stream, flags)) };
         Self {
-            buffer: staging.pages.as_ptr() as usize + half * LOAD_BYTES,
+            address: staging.pages.as_ptr() as usize + half * BATCH_BYTES,
             stream: created.map_or(null_mut(), |()| stream),
             in_flight: &[],
         }
     }
 
     /// # Safety
-    /// As for [`Lane::send`]; the slot must be idle.
-    unsafe fn start(&mut self, load: &'a [Piece<'a>]) -> Result<(), Error> {
-        self.in_flight = load;
-        for run in load.chunk_by(|_, next| next.is_joined) {
+    /// As for [`CopyWorker::send`]; the buffer must be idle.
+    unsafe fn start(&mut self, batch: &'a [Piece<'a>]) -> Result<(), Error> {
+        self.in_flight = batch;
+        for run in batch.chunk_by(|_, next| next.is_joined) {
             let (first, last) = (&run[0], &run[run.len() - 1]);
             let (staged, bytes) =
-                (self.buffer + first.staged, last.staged + last.job.bytes - first.staged);
+                (self.address + first.staged, last.staged + last.job.bytes - first.staged);
             // SAFETY: the caller vouches for the ranges, `pack` for the gaps between them, and the
-            // buffer is ours while the slot is idle.
+            // buffer is ours while the buffer is idle.
             unsafe {
                 match first.job.route() {
-                    Route::OnHost => unreachable!("such a job gets a lane with no slots"),
+                    Route::OnHost => unreachable!("such a job gets a worker with no buffers"),
                     Route::OnGpu { from, to } => {
                         cuda!(cuMemcpyAsync(to as u64, from as u64, bytes, self.stream))
                     }
@@ -133,7 +134,7 @@ impl<'a> Slot<'a> {
                     }
                     Route::ToGpu(to) => {
                         for Piece { job, staged, .. } in run {
-                            let staged = (self.buffer + staged) as *mut u8;
+                            let staged = (self.address + staged) as *mut u8;
                             ptr::copy_nonoverlapping(
                                 job.from.address as *const u8,
                                 staged,
@@ -149,20 +150,20 @@ impl<'a> Slot<'a> {
     }
 
     /// # Safety
-    /// As for [`Lane::send`].
+    /// As for [`CopyWorker::send`].
     unsafe fn finish(&mut self) -> Result<(), Error> {
-        let load = mem::take(&mut self.in_flight);
+        let batch = mem::take(&mut self.in_flight);
         let mut arrived =
-            load.iter().filter(|piece| matches!(piece.job.route(), Route::FromGpu(_)));
+            batch.iter().filter(|piece| matches!(piece.job.route(), Route::FromGpu(_)));
         // SAFETY: after the wait, the buffer holds what `start` asked the device for.
         unsafe {
             cuda!(cuStreamSynchronize(self.stream))?;
-            arrived.try_for_each(|piece| deliver(self.buffer + piece.staged, &piece.job))
+            arrived.try_for_each(|piece| deliver(self.address + piece.staged, &piece.job))
         }
     }
 }
 
-impl Drop for Slot<'_> {
+impl Drop for StagingBuffer<'_> {
     fn drop(&mut self) {
         // SAFETY: the context is still current, and the wait ends any use of the buffer.
         unsafe {
