@@ -21,6 +21,8 @@ pub enum Owner {
     Pluggable(Variant),
     /// No cache: it holds data that was moved to the host.
     Offload,
+    /// A framework took it from the driver itself. It counts towards the limit, but is not ours.
+    Foreign,
 }
 
 struct Entry {
@@ -29,16 +31,9 @@ struct Entry {
     segment: Segment,
 }
 
-struct Ledger {
-    live: BTreeMap<usize, Entry>,
-    /// Freed, but the device could not be synchronised. `retry_releases` tries again.
-    stranded: Vec<Entry>,
-}
-
 /// It is never held across a call to the driver.
-fn ledger() -> Result<MutexGuard<'static, Ledger>> {
-    static LEDGER: Mutex<Ledger> =
-        Mutex::new(Ledger { live: BTreeMap::new(), stranded: Vec::new() });
+fn ledger() -> Result<MutexGuard<'static, BTreeMap<usize, Entry>>> {
+    static LEDGER: Mutex<BTreeMap<usize, Entry>> = Mutex::new(BTreeMap::new());
     require_parent()?;
     Ok(LEDGER.lock()?)
 }
@@ -52,17 +47,16 @@ pub(crate) fn allocate(backing: &dyn Backing, owner: Owner, request: Request) ->
     /// Two threads must not both take the last of the room.
     static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
     let Request { device, is_last_try, vram_limit, .. } = request;
-    let bytes =
-        request.bytes.max(1).checked_next_multiple_of(PAGE_BYTES).ok_or(Error::DeviceFull)?;
+    let bytes = request.bytes.max(1).checked_next_multiple_of(PAGE_BYTES);
     require_parent()?;
     let _turn = ONE_AT_A_TIME.lock()?;
 
     let held = usage(|owner| owner != Owner::Offload)?;
     let here = held.get(&device).copied().unwrap_or_default();
-    let counted = here.vram_bytes + here.managed_bytes + request.vram_held_elsewhere;
+    let counted = here.vram_bytes + here.managed_bytes;
     let segment = backing.take(SegmentRequest {
         context: &Context::enter_or_create(device)?,
-        bytes,
+        bytes: bytes.ok_or(Error::DeviceFull)?,
         vram_share: 0,
         is_last_try,
         vram_limit,
@@ -71,42 +65,38 @@ pub(crate) fn allocate(backing: &dyn Backing, owner: Owner, request: Request) ->
         pinned_bytes: host_bytes(),
     })?;
     let address = segment.address;
-    ledger()?.live.insert(address, Entry { device, owner, segment });
+    let mut ledger = ledger()?;
+    // A foreign segment can go without a word, and its addresses be used again.
+    let range = address..address + request.bytes;
+    ledger.retain(|start, entry| entry.owner != Owner::Foreign || !range.contains(start));
+    ledger.insert(address, Entry { device, owner, segment });
     Ok(address)
 }
 
-/// Waits for the device, as `cudaFree` does, and frees the segment at `address`.
-///
-/// Returns whether there was one.
+/// Waits for the device, as `cudaFree` does, and frees the segment at `address`. Returns whether
+/// it was ours to free.
 pub fn free(address: usize) -> Result<bool> {
-    let entry = ledger()?.live.remove(&address);
-    entry.map_or(Ok(false), |entry| release(entry).map(|()| true))
+    let entry = ledger()?.remove(&address).filter(|entry| entry.owner != Owner::Foreign);
+    let Some(Entry { device, segment, .. }) = entry else { return Ok(false) };
+    cuda::drop_when_idle(device, segment)?;
+    Ok(true)
 }
 
-fn release(entry: Entry) -> Result<()> {
-    let outcome = Context::enter_or_create(entry.device).and_then(|context| context.synchronize());
-    if outcome.is_err() {
-        ledger()?.stranded.push(entry);
+/// Records the segments that a framework holds now, as far as they are not ours.
+pub fn set_foreign(held: impl Iterator<Item = (DeviceId, Range<usize>)>) -> Result<()> {
+    let mut ledger = ledger()?;
+    ledger.retain(|_, entry| entry.owner != Owner::Foreign);
+    for (device, range) in held {
+        let segment = Segment::new(range.start, Usage::split(range.len(), 0), ());
+        ledger.entry(range.start).or_insert(Entry { device, owner: Owner::Foreign, segment });
     }
-    Ok(outcome?)
-}
-
-/// Gives back the memory that could not be given back when it was freed.
-pub fn retry_releases() -> Result<()> {
-    let stranded = std::mem::take(&mut ledger()?.stranded);
-    let outcomes: Vec<_> = stranded.into_iter().map(release).collect();
-    cuda::retry_releases()?;
-    outcomes.into_iter().collect()
-}
-
-pub fn contains(address: usize) -> Result<bool> {
-    Ok(ledger()?.live.contains_key(&address))
+    Ok(())
 }
 
 /// What the chosen owners hold for each device.
 pub fn usage(counts: impl Fn(Owner) -> bool) -> Result<BTreeMap<DeviceId, Usage>> {
     let mut usage = BTreeMap::<DeviceId, Usage>::new();
-    for entry in ledger()?.live.values().filter(|entry| counts(entry.owner)) {
+    for entry in ledger()?.values().filter(|entry| counts(entry.owner)) {
         *usage.entry(entry.device).or_default() += entry.segment.usage;
     }
     Ok(usage)
@@ -120,7 +110,7 @@ pub fn host_bytes() -> usize {
 /// Where the bytes of a range are, in the segment in which it starts. Other memory is in no count.
 pub fn residency(range: Range<usize>) -> Usage {
     let Ok(ledger) = ledger() else { return Usage::default() };
-    let Some((&start, entry)) = ledger.live.range(..=range.start).next_back() else {
+    let Some((&start, entry)) = ledger.range(..=range.start).next_back() else {
         return Usage::default();
     };
     let Usage { vram_bytes, host_bytes, managed_bytes } = entry.segment.usage;

@@ -13,8 +13,6 @@ pub struct Request {
     /// Whether the caller has nothing cached that it could free before asking again.
     pub is_last_try: bool,
     pub vram_limit: Option<usize>,
-    /// VRAM that counts towards the limit and is not in the ledger.
-    pub vram_held_elsewhere: usize,
 }
 
 /// A request as it passes down a stack of policies, with all that they need to decide on it.

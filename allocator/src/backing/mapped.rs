@@ -3,7 +3,7 @@
 use vramreclaim_platform::cuda::memory::Location;
 use vramreclaim_platform::cuda::vmm::{AddressRange, Mapping, PhysicalMemory};
 
-use super::{Backing, DriverResources, Result, Segment, SegmentRequest, Usage};
+use super::{Backing, Result, Segment, SegmentRequest, Usage};
 
 pub struct Mapped;
 
@@ -11,15 +11,11 @@ impl Backing for Mapped {
     fn take(&self, request: SegmentRequest<'_>) -> Result<Segment> {
         let SegmentRequest { context, bytes, vram_share, .. } = request;
         let (range, mut mappings) = (AddressRange::reserve(context, bytes)?, Vec::new());
-        for (location, part) in
-            [(Location::Device, 0..vram_share), (Location::Host, vram_share..bytes)]
-        {
-            if !part.is_empty() {
-                let memory = PhysicalMemory::new(context, location, part.len())?;
-                mappings.push((Mapping::new(context, &range, part.start, &memory)?, memory));
-            }
+        let parts = [(Location::Device, 0..vram_share), (Location::Host, vram_share..bytes)];
+        for (location, part) in parts.into_iter().filter(|(_, part)| !part.is_empty()) {
+            let memory = PhysicalMemory::new(context, location, part.len())?;
+            mappings.push((Mapping::new(context, &range, part.start, &memory)?, memory));
         }
-        let usage = Usage::split(vram_share, bytes - vram_share);
-        Ok(Segment { address: range.start, usage, _resources: DriverResources::Mappings(mappings) })
+        Ok(Segment::new(range.start, Usage::split(vram_share, bytes - vram_share), mappings))
     }
 }

@@ -8,7 +8,6 @@ pub use mapped::Mapped;
 pub use plain::{Managed, Pinned, Vram};
 pub use pooled::Pooled;
 use vramreclaim_platform::cuda::memory::Allocation;
-use vramreclaim_platform::cuda::vmm::{Mapping, PhysicalMemory};
 
 use crate::Result;
 use crate::request::{SegmentRequest, Usage};
@@ -23,21 +22,15 @@ pub struct Segment {
     pub address: usize,
     /// Its VRAM comes first, then its host memory.
     pub usage: Usage,
-    _resources: DriverResources,
-}
-
-#[expect(dead_code, reason = "they are held only to be dropped")]
-enum DriverResources {
-    Allocation(Allocation),
-    Mappings(Vec<(Mapping, PhysicalMemory)>),
+    _resources: Box<dyn Send + Sync>,
 }
 
 impl Segment {
-    fn new(allocation: Allocation, usage: Usage) -> Self {
-        Self {
-            address: allocation.address,
-            usage,
-            _resources: DriverResources::Allocation(allocation),
-        }
+    pub fn new(address: usize, usage: Usage, resources: impl Send + Sync + 'static) -> Self {
+        Self { address, usage, _resources: Box::new(resources) }
+    }
+
+    fn of(allocation: Allocation, usage: Usage) -> Self {
+        Self::new(allocation.address, usage, allocation)
     }
 }

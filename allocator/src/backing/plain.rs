@@ -8,7 +8,7 @@ pub struct Vram;
 
 impl Backing for Vram {
     fn take(&self, SegmentRequest { context, bytes, .. }: SegmentRequest<'_>) -> Result<Segment> {
-        Ok(Segment::new(Allocation::vram(context, bytes)?, Usage::split(bytes, 0)))
+        Ok(Segment::of(Allocation::vram(context, bytes)?, Usage::split(bytes, 0)))
     }
 }
 
@@ -17,7 +17,7 @@ pub struct Pinned;
 
 impl Backing for Pinned {
     fn take(&self, SegmentRequest { context, bytes, .. }: SegmentRequest<'_>) -> Result<Segment> {
-        Ok(Segment::new(Allocation::pinned(context, bytes)?, Usage::split(0, bytes)))
+        Ok(Segment::of(Allocation::pinned(context, bytes)?, Usage::split(0, bytes)))
     }
 }
 
@@ -29,6 +29,6 @@ impl Backing for Managed {
         let SegmentRequest { context, bytes, vram_allowance, .. } = request;
         let preferred = if bytes <= vram_allowance { Location::Device } else { Location::Host };
         let usage = Usage { managed_bytes: bytes, ..Usage::default() };
-        Ok(Segment::new(Allocation::managed(context, bytes, preferred)?, usage))
+        Ok(Segment::of(Allocation::managed(context, bytes, preferred)?, usage))
     }
 }

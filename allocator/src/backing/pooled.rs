@@ -17,6 +17,6 @@ impl Backing for Pooled {
             Entry::Occupied(known) => *known.get(),
             Entry::Vacant(slot) => *slot.insert(Box::leak(Box::new(Pool::new(context)?))),
         };
-        Ok(Segment::new(pool.allocate(context, bytes)?, Usage::split(bytes, 0)))
+        Ok(Segment::of(pool.allocate(context, bytes)?, Usage::split(bytes, 0)))
     }
 }

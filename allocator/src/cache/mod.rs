@@ -136,9 +136,7 @@ impl<S: Source> Cache<S> {
 
     /// Frees a block that `stream` was the last to use. Returns whether it was one of ours.
     pub fn free(&mut self, address: usize, stream: StreamHandle) -> bool {
-        let Some(mut live) = self.live.remove(&address) else {
-            return false;
-        };
+        let Some(mut live) = self.live.remove(&address) else { return false };
         self.stats.blocks.lower(1);
         self.stats.allocated_bytes.lower(live.bytes);
         live.note_use(stream);

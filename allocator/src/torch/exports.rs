@@ -94,10 +94,10 @@ macro_rules! export_variants {
                         status(|| ALLOCATOR.record_stream(address, stream));
                     }
                     fn begin_capture(device: DeviceId, first: u64, second: u64) {
-                        status(|| ALLOCATOR.begin_capture(device, (first, second)));
+                        status(|| ALLOCATOR.cache(device).map(|mut it| it.begin_capture((first, second))));
                     }
                     fn end_capture(device: DeviceId, first: u64, second: u64) {
-                        status(|| ALLOCATOR.end_capture(device, (first, second)));
+                        status(|| ALLOCATOR.cache(device).map(|mut it| it.end_capture((first, second))));
                     }
                     fn statistics(device: DeviceId) -> Statistics {
                         contain_panics(|| ALLOCATOR.statistics(device)).unwrap_or_default()
@@ -153,17 +153,12 @@ fn allocate(
 
 /// Torch would take null for a tensor's address, and no other caller expects an exception.
 #[cold]
-fn exception_for(
-    error: &Error,
-    variant: Variant,
-    size: isize,
-    device: DeviceId,
-) -> Option<Exception> {
+fn exception_for(error: &Error, variant: Variant, size: isize, gpu: DeviceId) -> Option<Exception> {
     if !operators::torch_is_the_caller() {
         return None;
     }
     let (size, name) = (ByteSize(size.unsigned_abs() as u64), variant.name());
-    let text = format!("The {name} allocator could not allocate {size} for GPU {device}: {error}.");
+    let text = format!("The {name} allocator could not allocate {size} for GPU {gpu}: {error}.");
     if !error.is_exhaustion() {
         return Some(Class::find(exception::ERROR)?.instantiate(&text));
     }

@@ -1,12 +1,12 @@
 //! A variant under our own cache, on every device: what `custom_malloc` and its hooks call.
 
-use std::sync::{Mutex, OnceLock, Weak};
+use std::sync::{Mutex, MutexGuard, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 use vramreclaim_platform::cuda::stream::{Capture, Event, GraphId, StreamHandle};
-use vramreclaim_platform::cuda::{Context, DeviceId, device};
+use vramreclaim_platform::cuda::{self, Context, DeviceId, device};
 
-use crate::cache::{Cache, PoolId, Reuse, Source, Stats};
+use crate::cache::{Cache, Reuse, Source, Stats};
 use crate::error::require_parent;
 use crate::ledger::{self, Owner};
 use crate::request::{Request, Usage};
@@ -21,7 +21,7 @@ pub struct Statistics {
     pub usage: Usage,
 }
 
-struct Device {
+pub(super) struct Device {
     variant: Variant,
     index: DeviceId,
     graphs: FxHashMap<GraphId, Weak<()>>,
@@ -31,12 +31,12 @@ impl Source for Device {
     type Fence = Event;
 
     fn allocate_segment(&mut self, bytes: usize, is_last_try: bool) -> Result<usize> {
-        let request = Request { device: self.index, bytes, is_last_try, ..Request::default() };
+        let request = Request { device: self.index, bytes, is_last_try, vram_limit: None };
         ledger::allocate(self.variant.stack(), Owner::Pluggable(self.variant), request)
     }
 
     fn free_segment(&mut self, address: usize) {
-        // The ledger keeps a segment that it could not release, and a trim tries again.
+        // A segment that could not be released is kept, and a trim tries again.
         ledger::free(address).ok();
     }
 
@@ -46,9 +46,7 @@ impl Source for Device {
 
     fn fence(&mut self, stream: StreamHandle) -> Option<Event> {
         // An event recorded in a capture would become part of the graph.
-        let Ok(None) = Capture::on(stream) else {
-            return None;
-        };
+        let Ok(None) = Capture::on(stream) else { return None };
         Event::record(&Context::enter_or_create(self.index).ok()?, stream).ok()
     }
 
@@ -58,9 +56,7 @@ impl Source for Device {
 
     #[inline]
     fn capture(&mut self, stream: StreamHandle) -> Result<Option<GraphId>> {
-        let Some(capture) = Capture::on(stream)? else {
-            return Ok(None);
-        };
+        let Some(capture) = Capture::on(stream)? else { return Ok(None) };
         if !self.graphs.contains_key(&capture.id) {
             self.graphs.retain(|_, graph| graph.strong_count() > 0);
             let watcher = capture.watch(&Context::enter_or_create(self.index)?)?;
@@ -88,7 +84,7 @@ impl Pluggable {
     }
 
     pub fn allocate(&self, bytes: usize, device: DeviceId, stream: StreamHandle) -> Result<usize> {
-        self.cache(device)?.lock()?.allocate(bytes, stream)
+        self.cache(device)?.allocate(bytes, stream)
     }
 
     /// Ignores an address that is not ours, and finds one of ours on any device.
@@ -111,21 +107,12 @@ impl Pluggable {
         Ok(())
     }
 
-    pub fn begin_capture(&self, device: DeviceId, pool: PoolId) -> Result<()> {
-        self.cache(device)?.lock()?.begin_capture(pool);
-        Ok(())
-    }
-
-    pub fn end_capture(&self, device: DeviceId, pool: PoolId) -> Result<()> {
-        self.cache(device)?.lock()?.end_capture(pool);
-        Ok(())
-    }
-
     /// Trims every device, even if one of them fails.
     pub fn trim(&self) -> Result<()> {
         let trimmed = self.started()?.iter().map(|cache| cache.lock()?.trim());
         let outcomes: Vec<_> = trimmed.collect();
-        ledger::retry_releases().and(outcomes.into_iter().collect())
+        cuda::retry_releases()?;
+        outcomes.into_iter().collect()
     }
 
     /// Never calls the driver. A device that has not been used has zeros.
@@ -148,12 +135,12 @@ impl Pluggable {
         Ok(self.caches.get().map_or(&[], Vec::as_slice))
     }
 
-    fn cache(&self, device: DeviceId) -> Result<&Shared> {
+    pub(super) fn cache(&self, device: DeviceId) -> Result<MutexGuard<'_, Cache<Device>>> {
         let caches = match self.started()? {
             [] => self.start()?,
             caches => caches,
         };
-        caches.get(device as usize).ok_or(Error::NoSuchDevice(device))
+        Ok(caches.get(device as usize).ok_or(Error::NoSuchDevice(device))?.lock()?)
     }
 
     #[cold]

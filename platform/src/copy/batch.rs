@@ -116,7 +116,7 @@ impl Job<'_> {
 
 /// The driver refuses a copy that leaves an allocation, so `allocation_at` gives their bounds.
 pub fn pack<'a>(
-    jobs: impl Iterator<Item = Job<'a>>,
+    jobs: Vec<Job<'a>>,
     allocation_at: impl Fn(usize) -> Option<Range<usize>>,
 ) -> Vec<Vec<Piece<'a>>> {
     let mut allocation = 0..0;
@@ -130,7 +130,7 @@ pub fn pack<'a>(
     };
 
     let mut batches = Vec::<Vec<Piece<'a>>>::new();
-    for job in jobs.sorted_by_key(Job::route).flat_map(Job::parts) {
+    for job in jobs.into_iter().sorted_by_key(Job::route).flat_map(Job::parts) {
         let last = batches.last().and_then(|batch| batch.last());
         let joined = last.and_then(|last| joined_offset(last, &job));
         let staged = joined.or(last.map(|last| last.staged + last.job.bytes));

@@ -1,74 +1,24 @@
 //! A device's primary context, which every library in the process shares.
 
 use std::collections::btree_map::{BTreeMap, Entry};
-use std::marker::PhantomData;
 use std::ptr::null_mut;
 
-use cudarc::driver::sys::{self, CUstreamCaptureMode};
+use cudarc::driver::sys::{CUcontext, CUdevice, CUstreamCaptureMode};
 use parking_lot::Mutex;
+use scopeguard::ScopeGuard;
 
 use super::device::{self, Capabilities};
 use super::loader::cuda;
 use super::{DeviceId, Error, Result};
 
-/// A reference to a primary context. The driver destroys the context with its last one.
-struct Retained {
-    device: sys::CUdevice,
-    context: usize,
-}
-
-impl Retained {
-    fn new(device: DeviceId) -> Result<Self> {
-        let (device, mut context) = (device::handle(device)?, null_mut());
-        // SAFETY: the only pointer is to a local.
-        unsafe { cuda!(cuDevicePrimaryCtxRetain(&mut context, device)) }?;
-        Ok(Self { device, context: context as usize })
-    }
-
-    /// The context, which is created if need be and never released.
-    fn for_good(device: DeviceId) -> Result<usize> {
-        static KEPT: Mutex<BTreeMap<DeviceId, Retained>> = Mutex::new(BTreeMap::new());
-        match KEPT.lock().entry(device) {
-            Entry::Occupied(kept) => Ok(kept.get().context),
-            Entry::Vacant(slot) => {
-                device::init()?;
-                Ok(slot.insert(Self::new(device)?).context)
-            }
-        }
-    }
-}
-
-impl Drop for Retained {
-    fn drop(&mut self) {
-        // SAFETY: it gives up the reference that `new` took.
-        unsafe { cuda!(cuDevicePrimaryCtxRelease_v2(self.device)) }.ok();
-    }
-}
-
-/// Lets this thread allocate while a graph is being captured. Holds the mode to go back to.
-struct RelaxedCapture(CUstreamCaptureMode);
-
-impl RelaxedCapture {
-    fn begin() -> Result<Self> {
-        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: the only pointer is to a local.
-        unsafe { cuda!(cuThreadExchangeStreamCaptureMode(&mut mode)) }.map(|()| Self(mode))
-    }
-}
-
-impl Drop for RelaxedCapture {
-    fn drop(&mut self) {
-        // SAFETY: the only pointer is to a field.
-        unsafe { cuda!(cuThreadExchangeStreamCaptureMode(&mut self.0)) }.ok();
-    }
-}
+type Undo<T> = ScopeGuard<T, fn(T)>;
 
 /// Proof that a device's context is current on this thread. Dropping it restores the one before.
 pub struct Context {
     device: DeviceId,
-    _capture: RelaxedCapture,
-    _retained: Option<Retained>,
-    _this_thread: PhantomData<*const ()>,
+    _pop: Undo<CUcontext>,
+    _restore_capture_mode: Undo<CUstreamCaptureMode>,
+    _release: Option<Undo<CUdevice>>,
 }
 
 impl Context {
@@ -77,20 +27,39 @@ impl Context {
         if !device::has_context(device)? {
             return Err(Error::NotStarted);
         }
-        let retained = Retained::new(device)?;
-        Self::push(device, retained.context, Some(retained))
+        let handle = device::handle(device)?;
+        // SAFETY: it gives up the reference taken here.
+        let release: fn(_) = |handle| drop(unsafe { cuda!(cuDevicePrimaryCtxRelease_v2(handle)) });
+        Self::push(device, retain(handle)?, Some(scopeguard::guard(handle, release)))
     }
 
     /// The context then lives as long as the process.
     pub fn enter_or_create(device: DeviceId) -> Result<Self> {
-        Self::push(device, Retained::for_good(device)?, None)
+        Self::push(device, retain_for_good(device)?, None)
     }
 
-    fn push(device: DeviceId, context: usize, _retained: Option<Retained>) -> Result<Self> {
-        let _capture = RelaxedCapture::begin()?;
-        // SAFETY: the context is retained, for good or until it is popped.
-        unsafe { cuda!(cuCtxPushCurrent_v2(context as _)) }?;
-        Ok(Self { device, _capture, _retained, _this_thread: PhantomData })
+    fn push(
+        device: DeviceId,
+        context: CUcontext,
+        _release: Option<Undo<CUdevice>>,
+    ) -> Result<Self> {
+        // The relaxed mode lets this thread allocate while a graph is being captured.
+        let mut mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: the pointers are to locals, and the context is retained until it is popped.
+        unsafe {
+            let restore: fn(_) =
+                |mut mode| drop(cuda!(cuThreadExchangeStreamCaptureMode(&mut mode)));
+            let pop: fn(_) = |mut popped| drop(cuda!(cuCtxPopCurrent_v2(&mut popped)));
+            cuda!(cuThreadExchangeStreamCaptureMode(&mut mode))?;
+            let _restore_capture_mode = scopeguard::guard(mode, restore);
+            cuda!(cuCtxPushCurrent_v2(context))?;
+            Ok(Self {
+                device,
+                _pop: scopeguard::guard(context, pop),
+                _restore_capture_mode,
+                _release,
+            })
+        }
     }
 
     /// The thread's device. As with the CUDA runtime, a thread that has none is given device 0.
@@ -101,8 +70,8 @@ impl Context {
         unsafe {
             cuda!(cuCtxGetCurrent(&mut context))?;
             if context.is_null() {
-                let first = Retained::for_good(0)?;
-                cuda!(cuCtxSetCurrent(first as _))?;
+                let first = retain_for_good(0)?;
+                cuda!(cuCtxSetCurrent(first))?;
             }
             cuda!(cuCtxGetDevice(&mut device)).map(|()| device as DeviceId)
         }
@@ -131,9 +100,20 @@ impl Context {
     }
 }
 
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: it undoes `push`, on the same thread.
-        unsafe { cuda!(cuCtxPopCurrent_v2(&mut null_mut())) }.ok();
+/// Takes a reference, and creates the context if need be. It is destroyed with its last reference.
+fn retain(device: CUdevice) -> Result<CUcontext> {
+    let mut context = null_mut();
+    // SAFETY: the only pointer is to a local.
+    unsafe { cuda!(cuDevicePrimaryCtxRetain(&mut context, device)) }.map(|()| context)
+}
+
+fn retain_for_good(device: DeviceId) -> Result<CUcontext> {
+    static KEPT: Mutex<BTreeMap<DeviceId, usize>> = Mutex::new(BTreeMap::new());
+    match KEPT.lock().entry(device) {
+        Entry::Occupied(kept) => Ok(*kept.get() as CUcontext),
+        Entry::Vacant(slot) => {
+            device::init()?;
+            Ok(*slot.insert(retain(device::handle(device)?)? as usize) as CUcontext)
+        }
     }
 }

@@ -32,19 +32,9 @@ impl Error {
 
     /// Whether every later call in the context fails too, so that only a new process helps.
     pub fn is_fatal(&self) -> bool {
-        matches!(
-            self.code().0,
-            214 // uncorrectable ECC error
-                | 226 // contained error
-                | 700 // illegal address
-                | 702 // launch timeout
-                | 710 // device-side assert
-                | 714
-                ..=719 // a kernel's stack error, bad instruction, bad address or other fault
-                | 721 // tensor memory leak
-                | 810 // MPS client terminated
-                | 911 // error in an external device
-        )
+        // 214 and 226 are hardware errors, 700 to 721 a kernel's faults, 810 the end of an MPS
+        // client, and 911 a fault in an external device.
+        matches!(self.code().0, 214 | 226 | 700 | 702 | 710 | 714..=719 | 721 | 810 | 911)
     }
 }
 

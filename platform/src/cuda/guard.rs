@@ -2,15 +2,14 @@
 
 use parking_lot::Mutex;
 
+use super::loader::cuda;
 use super::{Context, DeviceId, Result};
-
-type Release = Box<dyn FnMut() -> Result<()> + Send + Sync>;
 
 static REFUSED: Mutex<Vec<Guard>> = Mutex::new(Vec::new());
 
-pub(super) struct Guard {
+pub(crate) struct Guard {
     device: DeviceId,
-    release: Option<Release>,
+    release: Option<Box<dyn FnMut() -> Result<()> + Send + Sync>>,
 }
 
 impl Guard {
@@ -38,6 +37,14 @@ impl Drop for Guard {
             REFUSED.lock().push(Self { device: self.device, release: self.release.take() });
         }
     }
+}
+
+/// Waits for the device, as `cudaFree` does, and drops `value`. If that fails, a retry drops it.
+pub fn drop_when_idle(device: DeviceId, value: impl Send + Sync + 'static) -> Result<()> {
+    let mut value = Some(value);
+    // SAFETY: it takes no arguments.
+    let release = move || unsafe { cuda!(cuCtxSynchronize()) }.map(|()| drop(value.take()));
+    Guard { device, release: Some(Box::new(release)) }.release()
 }
 
 /// Tries again to give back all that the driver would not take when it was dropped.

@@ -49,29 +49,26 @@ pub fn find(name: &'static str, known: &OnceLock<usize>) -> Result<usize> {
 fn look_up(name: &'static str) -> Result<usize> {
     let driver = ManuallyDrop::new(open_loaded(DRIVER).ok_or(Error::NotStarted)?);
     // SAFETY: only the symbol's address is taken.
-    unsafe { driver.get::<usize>(name) }
-        .map(|symbol| *symbol)
-        .map_err(|_| Error::MissingSymbol(name))
+    let symbol = unsafe { driver.get::<usize>(name) };
+    Ok(*symbol.map_err(|_| Error::MissingSymbol(name))?)
 }
 
 /// One of cudarc's functions, which declare what the driver's take.
-pub trait Declared {
+pub trait Declared: Sized {
     type InC;
 
     /// # Safety
     /// `address` must be that of the driver's function of the same name.
-    unsafe fn at(self, address: usize) -> Self::InC;
+    unsafe fn at(self, address: usize) -> Self::InC {
+        // SAFETY: the caller vouches for the address, and cudarc for the arguments.
+        unsafe { std::mem::transmute_copy(&address) }
+    }
 }
 
 macro_rules! declare_each_arity {
     ($($first:ident $($rest:ident)*)?) => {
         impl<$($first, $($rest),*)?> Declared for unsafe fn($($first, $($rest),*)?) -> CUresult {
             type InC = unsafe extern "C" fn($($first, $($rest),*)?) -> Code;
-
-            unsafe fn at(self, address: usize) -> Self::InC {
-                // SAFETY: the caller vouches for the address, and cudarc for the arguments.
-                unsafe { std::mem::transmute::<usize, Self::InC>(address) }
-            }
         }
         $(declare_each_arity!($($rest)*);)?
     };

@@ -4,10 +4,10 @@ use std::ops::Range;
 use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUmem_advise::*};
+use memmap2::MmapMut;
 
-use super::guard::Guard;
 use super::loader::cuda;
-use super::{Context, Result};
+use super::{Context, Guard, Result};
 
 const CPU_DEVICE: i32 = -1;
 
@@ -64,6 +64,18 @@ impl Allocation {
         // SAFETY: the guard alone owns the memory.
         let free = move || unsafe { cuda!(cuMemFree_v2(address)) };
         Self { address: address as usize, _guard: Guard::new(context, free) }
+    }
+}
+
+/// Pins the pages if the driver will. They stay mapped until the guard has unpinned them.
+pub(crate) fn register(context: &Context, mut pages: MmapMut) -> Guard {
+    // SAFETY: the guard owns the pages.
+    unsafe {
+        let pinned = cuda!(cuMemHostRegister_v2(pages.as_mut_ptr().cast(), pages.len(), 0));
+        Guard::new(context, move || match pinned {
+            Ok(()) => cuda!(cuMemHostUnregister(pages.as_mut_ptr().cast())),
+            Err(_) => Ok(()),
+        })
     }
 }
 

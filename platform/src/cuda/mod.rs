@@ -16,4 +16,5 @@ pub mod vmm;
 pub use context::Context;
 pub use device::DeviceId;
 pub use error::{Code, Error, Result};
-pub use guard::retry_releases;
+pub(crate) use guard::Guard;
+pub use guard::{drop_when_idle, retry_releases};

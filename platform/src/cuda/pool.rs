@@ -4,11 +4,10 @@ use std::ptr::null_mut;
 
 use cudarc::driver::sys::{self, CUmemPool_attribute::*};
 
-use super::guard::Guard;
 use super::loader::cuda;
 use super::memory::{Allocation, access_for_peers, on_device};
 use super::stream::Stream;
-use super::{Code, Context, Result, device};
+use super::{Code, Context, Guard, Result, device};
 
 /// A pool of our own, and a stream on which nothing but its calls is queued.
 pub struct Pool {
@@ -67,42 +66,38 @@ impl Pool {
     }
 }
 
-/// A device's default pool, which any library in the process may draw from.
-pub struct DefaultPool<'a> {
-    handle: sys::CUmemoryPool,
-    context: &'a Context,
+/// The unused bytes in the device's default pool, which any library in the process may draw from.
+pub fn unused_in_default(context: &Context) -> Result<u64> {
+    let Some(pool) = default_pool(context)? else { return Ok(0) };
+    let used = bytes(pool, CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
+    Ok(bytes(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?.saturating_sub(used))
 }
 
-impl<'a> DefaultPool<'a> {
-    /// `None` where the device or the driver has no pools.
-    pub fn of(context: &'a Context) -> Result<Option<Self>> {
-        let (mut handle, device) = (null_mut(), device::handle(context.device())?);
-        // SAFETY: the only pointer is to a local.
-        match unsafe { cuda!(cuDeviceGetDefaultMemPool(&mut handle, device)) } {
-            Err(error) if error.code() == Code::NOT_SUPPORTED => Ok(None),
-            found => found.map(|()| Some(Self { handle, context })),
-        }
-    }
-
-    pub fn unused_bytes(&self) -> Result<u64> {
-        let used = self.bytes(CU_MEMPOOL_ATTR_USED_MEM_CURRENT)?;
-        Ok(self.bytes(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)?.saturating_sub(used))
-    }
-
-    pub fn trim(&self) -> Result<()> {
-        if self.bytes(CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)? == 0 {
-            return Ok(());
-        }
+pub fn trim_default(context: &Context) -> Result<()> {
+    if let Some(pool) = default_pool(context)?
+        && bytes(pool, CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT)? > 0
+    {
         // A free is queued on a stream, and the pool lets go only of those the host has seen end.
-        self.context.synchronize()?;
+        context.synchronize()?;
         // SAFETY: a default pool lives as long as the process, and only its unused memory goes.
-        unsafe { cuda!(cuMemPoolTrimTo(self.handle, 0)) }
+        unsafe { cuda!(cuMemPoolTrimTo(pool, 0)) }?;
     }
+    Ok(())
+}
 
-    fn bytes(&self, attribute: sys::CUmemPool_attribute) -> Result<u64> {
-        let mut bytes = 0u64;
-        // SAFETY: the driver writes 64 bits for both of the attributes that this file reads.
-        unsafe { cuda!(cuMemPoolGetAttribute(self.handle, attribute, (&raw mut bytes).cast())) }?;
-        Ok(bytes)
+/// `None` where the device or the driver has no pools.
+fn default_pool(context: &Context) -> Result<Option<sys::CUmemoryPool>> {
+    let (mut pool, device) = (null_mut(), device::handle(context.device())?);
+    // SAFETY: the only pointer is to a local.
+    match unsafe { cuda!(cuDeviceGetDefaultMemPool(&mut pool, device)) } {
+        Err(error) if error.code() == Code::NOT_SUPPORTED => Ok(None),
+        found => found.map(|()| Some(pool)),
     }
+}
+
+fn bytes(pool: sys::CUmemoryPool, attribute: sys::CUmemPool_attribute) -> Result<u64> {
+    let mut bytes = 0u64;
+    // SAFETY: the driver writes 64 bits for both of the attributes that this file reads.
+    unsafe { cuda!(cuMemPoolGetAttribute(pool, attribute, (&raw mut bytes).cast())) }
+        .map(|()| bytes)
 }

@@ -5,10 +5,10 @@ use std::ptr::null_mut;
 use std::sync::{Arc, Weak};
 
 use cudarc::driver::sys::{self, CUstreamCaptureStatus::*};
+use scopeguard::ScopeGuard;
 
-use super::guard::Guard;
 use super::loader::cuda;
-use super::{Code, Context, Error, Result};
+use super::{Code, Context, Error, Guard, Result};
 
 /// A `CUstream`, which may be the caller's own, and is trusted as the driver trusts it.
 pub type StreamHandle = usize;
@@ -41,30 +41,24 @@ impl Stream {
 }
 
 /// A point in a stream's work.
-pub struct Event(usize);
+pub struct Event(ScopeGuard<usize, fn(usize)>);
 
 impl Event {
     pub fn record(_: &Context, stream: StreamHandle) -> Result<Self> {
-        let mut handle = null_mut();
-        let untimed = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
-        // SAFETY: the only pointer is to a local.
-        unsafe { cuda!(cuEventCreate(&mut handle, untimed)) }?;
-        let event = Self(handle as usize);
-        // SAFETY: the event was just created.
-        unsafe { cuda!(cuEventRecord(handle, stream as _)) }?;
-        Ok(event)
+        let (mut handle, untimed) =
+            (null_mut(), sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32);
+        // SAFETY: the only pointer is to a local, and the guard alone owns the event.
+        unsafe {
+            cuda!(cuEventCreate(&mut handle, untimed))?;
+            let destroy = |handle| drop(cuda!(cuEventDestroy_v2(handle as _)));
+            let event = Self(scopeguard::guard(handle as usize, destroy));
+            cuda!(cuEventRecord(handle, stream as _)).map(|()| event)
+        }
     }
 
     pub fn has_passed(&self, _: &Context) -> bool {
         // SAFETY: the event lives as long as `self`.
-        unsafe { cuda!(cuEventQuery(self.0 as _)) }.is_ok()
-    }
-}
-
-impl Drop for Event {
-    fn drop(&mut self) {
-        // SAFETY: nothing else holds the handle.
-        unsafe { cuda!(cuEventDestroy_v2(self.0 as _)) }.ok();
+        unsafe { cuda!(cuEventQuery(*self.0 as _)) }.is_ok()
     }
 }
 

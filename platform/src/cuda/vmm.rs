@@ -6,10 +6,9 @@ use std::sync::Arc;
 
 use cudarc::driver::sys;
 
-use super::guard::Guard;
 use super::loader::cuda;
 use super::memory::{Location, access_for, access_for_peers, on_device};
-use super::{Code, Context, Error, Result};
+use super::{Code, Context, Error, Guard, Result};
 
 /// The GPU's page.
 pub const PAGE_BYTES: usize = 2 << 20;

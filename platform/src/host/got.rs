@@ -20,10 +20,7 @@ impl Import {
             .into_iter()
             .find(|module| module.name().rsplit('/').next() == Some(file_name))?;
         let (base, library) = (module.addr(), open_loaded(module.name())?);
-        let end = module
-            .load_headers()
-            .map(|header| header.virtual_addr() + header.memory_size())
-            .max()?;
+        let end = module.load_headers().map(|it| it.virtual_addr() + it.memory_size()).max()?;
         let offset = DynamicLibrary::initialize(module).ok()?.try_find_function(function)?.r_offset;
         let address = base + offset as usize;
 

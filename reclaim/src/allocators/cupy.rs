@@ -1,13 +1,13 @@
 //! Puts the selected variant under a CuPy memory pool, through CuPy's own allocator hook.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use vramreclaim_allocator::{contain_panics, ledger, selection};
-use vramreclaim_platform::cuda::Context;
 use vramreclaim_platform::cuda::vmm::PAGE_BYTES;
+use vramreclaim_platform::cuda::{Context, DeviceId};
 
 use crate::frameworks::cupy::CuPy;
 use crate::frameworks::{Caution, Framework, Notes, loaded};
@@ -17,10 +17,7 @@ const MEMORY: &str = "cupy.cuda.memory";
 /// One pool serves every variant, and outlives the switch back for the arrays that are still in it.
 static POOL: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
-fn host_bytes_by_gpu() -> MutexGuard<'static, BTreeMap<u32, u64>> {
-    static BYTES: Mutex<BTreeMap<u32, u64>> = Mutex::new(BTreeMap::new());
-    BYTES.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static HOST_BYTES: Mutex<BTreeMap<DeviceId, u64>> = Mutex::new(BTreeMap::new());
 
 /// The pool that draws from the variants, once there is one.
 pub fn pool(py: Python<'_>) -> Option<Bound<'_, PyAny>> {
@@ -29,7 +26,7 @@ pub fn pool(py: Python<'_>) -> Option<Bound<'_, PyAny>> {
 
 /// How much of what that pool holds for a GPU is host memory.
 pub fn host_bytes(gpu: u32) -> u64 {
-    host_bytes_by_gpu().get(&gpu).copied().unwrap_or(0)
+    HOST_BYTES.lock().get(&gpu).copied().unwrap_or(0)
 }
 
 /// Points CuPy at our pool, or back at its default one. An allocator of the user's stays.
@@ -85,15 +82,15 @@ pub struct Segment {
 impl Segment {
     fn new(address: usize, bytes: usize, gpu: u32) -> Self {
         let host_bytes = ledger::residency(address..address + bytes).host_bytes as u64;
-        *host_bytes_by_gpu().entry(gpu).or_default() += host_bytes;
+        *HOST_BYTES.lock().entry(gpu).or_default() += host_bytes;
         Self { address, gpu, host_bytes }
     }
 }
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        *host_bytes_by_gpu().entry(self.gpu).or_default() -= self.host_bytes;
-        // One that the driver refuses stays in the ledger, and `free_all()` tries it again.
-        contain_panics(|| selection::free(self.address)).ok();
+        *HOST_BYTES.lock().entry(self.gpu).or_default() -= self.host_bytes;
+        // One that the driver refuses is kept, and `free_all()` tries it again.
+        contain_panics(|| ledger::free(self.address)).ok();
     }
 }

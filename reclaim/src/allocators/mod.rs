@@ -12,7 +12,7 @@ use std::path::PathBuf;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use vramreclaim_allocator::{Error, Variant, selection};
+use vramreclaim_allocator::{Variant, selection};
 
 use crate::error::{ReclaimError, guarded, survivable};
 use crate::frameworks::Notes;
@@ -42,7 +42,9 @@ pub fn use_allocator(
         let choice = name.0.map(|variant| Choice { variant, vram_limit });
         let mut notes = Notes::default();
         if let Some(variant) = name.0 {
-            variant.check_support().map_err(|error| unusable(variant, &error))?;
+            let unusable =
+                |why| format!("the {} allocator cannot be used here: {why}", variant.name());
+            variant.check_support().map_err(unusable).map_err(to_python)?;
         }
         if choice.is_some() || selection::current().is_some() {
             switch_frameworks(py, choice, &mut notes)?;
@@ -56,14 +58,13 @@ fn switch_frameworks(py: Python<'_>, choice: Option<Choice>, notes: &mut Notes) 
     let has_cupy = imported(py, "cupy").is_some();
     let has_torch = !py.import("importlib.util")?.call_method1("find_spec", ("torch",))?.is_none();
     // Torch goes first, as it may refuse, and a refusal must change nothing.
-    let earlier = match has_torch || !has_cupy {
-        true => torch::prepare(py, choice, notes)?,
-        false => Default::default(),
-    };
+    if has_torch || !has_cupy {
+        torch::prepare(py, choice, notes)?;
+    }
     if has_cupy && let Err(error) = survivable(py, cupy::switch(py, choice.is_some(), notes))? {
         notes.add_failure("CuPy", "change its allocator", &error);
     }
-    selection::select(choice, earlier).map_err(to_python)
+    selection::select(choice).map_err(to_python)
 }
 
 /// The variants, what each is for, and which this machine supports.
@@ -92,10 +93,7 @@ pub fn allocator_path(py: Python<'_>, name: Name) -> PyResult<String> {
     let module: PathBuf = py.import("reclaim._core")?.getattr("__file__")?.extract()?;
     let path = module.with_file_name(format!("lib/libvramreclaim_{}.so", variant.name()));
     if !path.is_file() {
-        return Err(ReclaimError::new_err(format!(
-            "{} is missing: reinstall vramreclaim",
-            path.display()
-        )));
+        return Err(to_python(format!("{} is missing: reinstall vramreclaim", path.display())));
     }
     Ok(path.to_string_lossy().into_owned())
 }
@@ -125,10 +123,6 @@ fn describe(variants: Vec<Allocator>, notes: Notes) -> Allocators {
         variants,
         notes: notes.into_lines(),
     }
-}
-
-fn unusable(variant: Variant, error: &Error) -> PyErr {
-    ReclaimError::new_err(format!("the {} allocator cannot be used here: {error}", variant.name()))
 }
 
 pub fn to_python(error: impl ToString) -> PyErr {

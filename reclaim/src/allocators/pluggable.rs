@@ -37,11 +37,9 @@ pub fn create<'py>(torch: &Bound<'py, PyModule>, variant: Variant) -> PyResult<B
     let (name, hooks) = (variant.name(), exports::hooks(variant));
     let path = torch.py().import("reclaim._core")?.getattr("__file__")?;
     let class = torch.getattr("cuda")?.getattr("memory")?.getattr("CUDAPluggableAllocator")?;
-    let pluggable = class.call1((
-        path,
-        format!("vramreclaim_malloc_{name}"),
-        format!("vramreclaim_free_{name}"),
-    ))?;
+    let [malloc, free] =
+        ["malloc", "free"].map(|function| format!("vramreclaim_{function}_{name}"));
+    let pluggable = class.call1((path, malloc, free))?;
 
     let allocator = pluggable.call_method0("allocator")?;
     // No hook says when a graph's memory is free again: the cache learns that from the driver.
@@ -57,15 +55,8 @@ pub fn create<'py>(torch: &Bound<'py, PyModule>, variant: Variant) -> PyResult<B
     let native = torch.getattr("_C")?;
     for (name, query) in REFUSED {
         if let Some(original) = native.getattr_opt(name)? {
-            native.setattr(
-                name,
-                Answer {
-                    query,
-                    hooks,
-                    allocator: allocator.clone().unbind(),
-                    original: original.unbind(),
-                },
-            )?;
+            let (allocator, original) = (allocator.clone().unbind(), original.unbind());
+            native.setattr(name, Answer { query, hooks, allocator, original })?;
         }
     }
     Ok(pluggable)

@@ -6,7 +6,7 @@
 use std::mem::transmute;
 use std::sync::OnceLock;
 
-use vramreclaim_allocator::{Error, contain_panics, selection};
+use vramreclaim_allocator::{Error, contain_panics, ledger, selection};
 use vramreclaim_platform::cuda::Context;
 
 use vramreclaim_platform::host::got::Import;
@@ -72,7 +72,7 @@ extern "C" fn malloc(address: &mut usize, bytes: usize) -> u32 {
 }
 
 extern "C" fn free(address: usize) -> u32 {
-    match contain_panics(|| selection::free(address)) {
+    match contain_panics(|| ledger::free(address)) {
         Ok(true) => 0,
         Ok(false) | Err(Error::Forked) => (ORIGINALS.wait().free)(address),
         Err(error) => error.cuda_code(),

@@ -1,11 +1,9 @@
 //! Readies torch's own cache to draw from a variant.
 
-use std::collections::BTreeMap;
-use std::sync::Mutex;
-
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use vramreclaim_allocator::ledger;
-use vramreclaim_allocator::selection::{self, Choice, Earlier};
+use vramreclaim_allocator::selection::{self, Choice};
 
 use super::{redirect, to_python};
 use crate::error::ReclaimError;
@@ -51,12 +49,7 @@ pub fn could_spill(py: Python<'_>) -> PyResult<bool> {
     Ok(!is_spilling && has_own_cache(py)?)
 }
 
-/// Returns the segments that torch holds in VRAM from its own allocator.
-pub fn prepare(
-    py: Python<'_>,
-    choice: Option<Choice>,
-    notes: &mut Notes,
-) -> PyResult<BTreeMap<usize, Earlier>> {
+pub fn prepare(py: Python<'_>, choice: Option<Choice>, notes: &mut Notes) -> PyResult<()> {
     let cuda = import(py)?.getattr("cuda")?;
     if choice.is_some() {
         install(py)?;
@@ -65,14 +58,9 @@ pub fn prepare(
     cuda.call_method0("empty_cache")?;
     set_expandable_segments(&cuda.getattr("memory")?, choice.is_none(), notes)?;
 
-    let mut earlier = BTreeMap::new();
-    for segment in cached_segments(py)?.unwrap_or_default() {
-        if !ledger::contains(segment.address).map_err(to_python)? {
-            let (device, bytes) = (segment.device, segment.total_size as usize);
-            earlier.insert(segment.address, Earlier { device, bytes });
-        }
-    }
-    Ok(earlier)
+    let held = cached_segments(py)?.unwrap_or_default().into_iter();
+    let ranges = held.map(|it| (it.device, it.address..it.address + it.total_size as usize));
+    ledger::set_foreign(ranges).map_err(to_python)
 }
 
 fn install(py: Python<'_>) -> PyResult<()> {
@@ -100,14 +88,13 @@ fn set_expandable_segments(
     are_allowed: bool,
     notes: &mut Notes,
 ) -> PyResult<()> {
-    let remembered = || EXPANDABLE_SETTINGS.lock().map_err(to_python);
     let apply = |settings: &str| {
         let native = memory.py().import("torch._C")?;
         let since_2_9 = native.getattr("_accelerator_setAllocatorSettings");
         since_2_9.or_else(|_| memory.getattr("_set_allocator_settings"))?.call1((settings,))
     };
     if are_allowed {
-        let settings = remembered()?.take();
+        let settings = EXPANDABLE_SETTINGS.lock().take();
         if let Some(settings) = settings {
             apply(&settings)?;
             notes.add("expandable_segments is on again");
@@ -122,7 +109,7 @@ fn set_expandable_segments(
             format!("{others},expandable_segments:{value}").trim_start_matches(',').to_owned()
         };
         apply(&with("False"))?;
-        *remembered()? = Some(with("True"));
+        *EXPANDABLE_SETTINGS.lock() = Some(with("True"));
         notes.add("expandable_segments was turned off, as it would bypass this allocator");
     }
     Ok(())

@@ -2,8 +2,7 @@
 //! does anything that calls `cudaMallocAsync`. They count what they use; this counts the rest.
 
 use pyo3::prelude::*;
-use vramreclaim_platform::cuda::pool::DefaultPool;
-use vramreclaim_platform::cuda::{self, Context, device};
+use vramreclaim_platform::cuda::{self, Context, device, pool};
 
 use super::{Caution, Framework, Gauge, Notes, Registration, Usage};
 use crate::allocators::{to_python, uses_default_pool};
@@ -29,10 +28,11 @@ impl Framework for DriverPool {
         if uses_default_pool(py)? {
             return Ok(Vec::new());
         }
-        let unused = each_pool(|pool| pool.unused_bytes()).map_err(to_python)?;
-        let usage =
-            |(gpu, cached_bytes)| Usage { place: Place::Gpu(gpu), live_bytes: 0, cached_bytes };
-        Ok(unused.into_iter().map(usage).collect())
+        let usage = |gpu| {
+            let cached_bytes = pool::unused_in_default(&Context::enter_existing(gpu)?)?;
+            Ok(Usage { place: Place::Gpu(gpu), live_bytes: 0, cached_bytes })
+        };
+        device::in_use().map(usage).collect::<cuda::Result<_>>().map_err(to_python)
     }
 
     /// It counts only unused bytes, which a cell's history leaves out.
@@ -41,18 +41,7 @@ impl Framework for DriverPool {
     }
 
     fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
-        py.detach(|| each_pool(|pool| pool.trim())).map(drop).map_err(to_python)
+        let trim = |gpu| pool::trim_default(&Context::enter_existing(gpu)?);
+        py.detach(|| device::in_use().try_for_each(trim)).map_err(to_python)
     }
-}
-
-fn each_pool<T>(
-    action: impl Fn(&DefaultPool<'_>) -> cuda::Result<T>,
-) -> cuda::Result<Vec<(u32, T)>> {
-    let mut results = Vec::new();
-    for gpu in device::in_use() {
-        if let Some(pool) = DefaultPool::of(&Context::enter_existing(gpu)?)? {
-            results.push((gpu, action(&pool)?));
-        }
-    }
-    Ok(results)
 }

@@ -53,11 +53,9 @@ impl Framework for Variants {
             return Ok(());
         }
         for allocator in pluggable_allocators() {
-            match py.detach(|| (allocator.trim)()) {
-                0 => {}
-                code => {
-                    notes.add(format!("the driver would not take back some memory: {}", Code(code)))
-                }
+            let code = Code(py.detach(|| (allocator.trim)()));
+            if code != Code::SUCCESS {
+                notes.add(format!("the driver would not take back some memory: {code}"));
             }
         }
         Ok(())

@@ -1,11 +1,10 @@
 //! NVML, the independent witness of what each GPU holds.
 
-use std::sync::{Mutex, PoisonError};
-
 use nvml_wrapper::enum_wrappers::device::GpuVirtualizationMode;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::error::{NvmlError, nvml_sym, nvml_try};
 use nvml_wrapper::{Device, Nvml};
+use parking_lot::Mutex;
 
 pub struct Process {
     pub pid: u32,
@@ -52,7 +51,7 @@ impl Memory {
 /// Starting NVML takes tens of milliseconds, so it is kept; a forked child starts its own.
 fn library() -> Result<&'static Nvml, NvmlError> {
     static STARTED: Mutex<Option<(u32, &'static Nvml)>> = Mutex::new(None);
-    let mut started = STARTED.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut started = STARTED.lock();
     match *started {
         Some((pid, nvml)) if pid == std::process::id() => Ok(nvml),
         _ => Ok(started.insert((std::process::id(), Box::leak(Box::new(Nvml::init()?)))).1),
