@@ -1,6 +1,7 @@
 """The simulator must catch the mistakes that a pager can make."""
 
 import signal
+import subprocess
 import textwrap
 
 import pytest
@@ -84,3 +85,11 @@ def test_an_inaccessible_range_faults(remap):
             print("about to read", flush=True)
             holds(7)
         """)
+
+
+def test_the_platforms_own_mappings_can_page():
+    command = ["cargo", "test", "-q", "-p", "vramreclaim-platform", "--test", "vmm", "--"]
+    output = subprocess.check_output(
+        [*command, "--ignored"], cwd=simulated.TESTS, env=simulated.environment(), text=True
+    )
+    assert "1 passed" in output

@@ -146,3 +146,83 @@ pub fn pack<'a>(
     });
     batches
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const ALLOCATION_BYTES: usize = 8 << 20;
+    const GRANULE: usize = 512;
+
+    fn allocation_at(address: usize) -> Option<Range<usize>> {
+        let start = address / ALLOCATION_BYTES * ALLOCATION_BYTES;
+        Some(start..start + ALLOCATION_BYTES)
+    }
+
+    fn job(gpu: usize, host: usize, bytes: usize, is_upload: bool) -> Job<'static> {
+        let gpu = Memory { device: Some(0), address: gpu };
+        let host = Memory { device: None, address: host };
+        let (from, at) = if is_upload { (host, gpu) } else { (gpu, host) };
+        Job { from, to: Sink::Memory { at, granule: GRANULE }, bytes }
+    }
+
+    fn on_gpu(job: &Job<'_>) -> Range<usize> {
+        let (Route::FromGpu(start) | Route::ToGpu(start)) = job.route() else { panic!() };
+        start..start + job.bytes
+    }
+
+    /// Blocks as a cache would place them: each inside an allocation, some with others between.
+    fn random_jobs(random: &mut fastrand::Rng, is_upload: bool) -> Vec<Job<'static>> {
+        let (mut next, mut jobs) = (0, Vec::new());
+        for _ in 0..200 {
+            let bits = random.u32(4..23);
+            let bytes = random.usize(1..1 << bits);
+            if next % ALLOCATION_BYTES + bytes > ALLOCATION_BYTES {
+                next = next.next_multiple_of(ALLOCATION_BYTES);
+            }
+            jobs.push(job(next, random.usize(..1 << 40), bytes, is_upload));
+            next = (next + bytes).next_multiple_of(GRANULE) + GRANULE * random.usize(..2);
+        }
+        jobs
+    }
+
+    #[test]
+    fn batches_cover_each_job_once_and_stay_inside_buffers_and_allocations() {
+        for (seed, is_upload) in (0..100).cartesian_product([false, true]) {
+            let jobs = random_jobs(&mut fastrand::Rng::with_seed(seed), is_upload);
+            let batches = pack(jobs.clone(), allocation_at);
+
+            let pieces = batches.iter().flatten().map(|piece| on_gpu(&piece.job));
+            let mut pieces = pieces.sorted_by_key(|range| range.start);
+            for mut left in jobs.iter().map(on_gpu) {
+                while !left.is_empty() {
+                    let piece = pieces.next().unwrap();
+                    assert!(piece.start == left.start && piece.end <= left.end);
+                    left.start = piece.end;
+                }
+            }
+            assert_eq!(pieces.next(), None);
+
+            for batch in &batches {
+                assert!(batch.iter().all(|piece| piece.staged + piece.job.bytes <= BATCH_BYTES));
+                for (last, next) in batch.iter().tuple_windows() {
+                    assert!(last.staged + last.job.bytes <= next.staged);
+                    let (first, second) = (on_gpu(&last.job), on_gpu(&next.job));
+                    if next.is_joined {
+                        assert_eq!(next.staged - last.staged, second.start - first.start);
+                        assert_eq!(allocation_at(first.start), allocation_at(second.end - 1));
+                        let is_padding = second.start <= first.end.next_multiple_of(GRANULE);
+                        assert!(is_padding || !is_upload, "it would overwrite a neighbour");
+                    }
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn neighbours_share_a_call() {
+        let jobs = (0..100).map(|n| job(n * GRANULE, n << 30, 100, true)).collect();
+        let pieces = pack(jobs, allocation_at).into_iter().flatten();
+        assert_eq!(pieces.filter(|piece| !piece.is_joined).count(), 1);
+    }
+}
