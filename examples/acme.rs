@@ -4,9 +4,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 
 use super::{BoxedInspector, Caution, Framework, Notes, Registration, loaded};
+use crate::base::place::Place;
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
-use crate::place::Place;
 
 struct Acme;
 inventory::submit!(Registration(&Acme));

@@ -9,8 +9,7 @@ use std::{env, fs};
 mod variant;
 
 fn main() -> Result<(), Box<dyn Error>> {
-    // Nothing else tells Cargo of a new file in `src/frameworks`, which no `mod` line names.
-    for input in ["../allocator", "../platform", "../Cargo.toml", "src/frameworks"] {
+    for input in ["../allocator", "../platform", "../Cargo.toml"] {
         println!("cargo::rerun-if-changed={input}");
     }
     let (out, target) = (PathBuf::from(env::var("OUT_DIR")?), env::var("TARGET")?);

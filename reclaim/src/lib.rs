@@ -4,24 +4,27 @@
 mod report;
 
 mod actions;
-mod allocators;
-mod error;
+mod base;
 mod frameworks;
-mod gpu;
 mod heap;
-mod history;
-mod machine;
-mod malloc;
 mod notebook;
 mod offload;
-mod place;
-mod progress;
+mod pools;
 mod survey;
+mod traits;
 
 use pyo3::prelude::*;
 
 #[pymodule(gil_used = true)]
 mod _core {
+    #[pymodule_export]
+    use crate::actions::history::{
+        after_cell, before_cell, history, start_recording, stop_recording, watch,
+    };
+    #[pymodule_export]
+    use crate::actions::use_allocator::{
+        allocator_path, allocators, pluggable_allocator, use_allocator,
+    };
     #[pymodule_export]
     use crate::actions::{
         close::close_context,
@@ -37,13 +40,7 @@ mod _core {
         track::track,
     };
     #[pymodule_export]
-    use crate::allocators::{allocator_path, allocators, pluggable_allocator, use_allocator};
-    #[pymodule_export]
-    use crate::error::ReclaimError;
-    #[pymodule_export]
-    use crate::history::{
-        after_cell, before_cell, history, start_recording, stop_recording, watch,
-    };
+    use crate::base::error::ReclaimError;
     #[pymodule_export]
     use crate::report::{Allocator, Allocators};
     #[pymodule_export]

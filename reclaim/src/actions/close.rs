@@ -12,13 +12,12 @@ use vramreclaim_platform::host::libraries;
 use super::meter::Reading;
 use super::plan::Plan;
 use super::run::Run;
-use crate::allocators::to_python;
-use crate::error::{ReclaimError, guarded, survivable};
+use crate::base::error::{ReclaimError, guarded, survivable, to_python};
+use crate::base::gpu::reset;
+use crate::base::place::{MIB, Place};
 use crate::frameworks;
-use crate::gpu::reset;
 use crate::heap::Node;
 use crate::notebook::{Notebook, Role};
-use crate::place::{MIB, Place};
 use crate::report::{Item, Report};
 use crate::survey::Survey;
 

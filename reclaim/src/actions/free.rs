@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use super::run::Run;
 use super::track;
-use crate::error::{guarded, is_short_of_room};
+use crate::base::error::{guarded, is_short_of_room};
 use crate::frameworks::{self, Caution};
 use crate::notebook::{LAST_TRACEBACK, Notebook, Role};
 use crate::report::Report;

@@ -5,10 +5,12 @@ use std::cell::LazyCell;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::error::{guarded, survivable};
-use crate::frameworks::{self, Notes, Setting};
-use crate::gpu;
+use crate::base::error::{guarded, survivable};
+use crate::base::gpu;
+use crate::base::notes::Notes;
 use crate::report::GrowthReport;
+use crate::traits::Setting;
+use crate::{frameworks, traits};
 
 /// What loading the extension has put in the environment, for unloading to take out.
 static SET_ON_LOAD: Mutex<Vec<Setting>> = Mutex::new(Vec::new());
@@ -60,7 +62,7 @@ pub fn stop_on_demand(py: Python<'_>) -> PyResult<()> {
 pub fn allow_growth(py: Python<'_>) -> PyResult<GrowthReport> {
     guarded(|| {
         let mut notes = Notes::default();
-        let too_late = frameworks::hoarders(py, &mut notes)?;
+        let too_late = traits::hoarders(py, &mut notes)?;
         let mut growth = GrowthReport { too_late, ..GrowthReport::default() };
         let environment = environment(py)?;
         let lacks_nvidia_gpu = LazyCell::new(|| !has_nvidia_gpu());

@@ -4,12 +4,13 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 
 use super::plan::WORTH_DROPPING_BYTES;
-use crate::error::guarded;
-use crate::frameworks::{self, Notes};
+use crate::base::error::guarded;
+use crate::base::notes::Notes;
+use crate::base::place::Amounts;
 use crate::notebook::{Notebook, Target};
-use crate::place::Amounts;
 use crate::report::{Holders, Item, Total};
 use crate::survey::{Listing, Survey};
+use crate::{frameworks, traits};
 
 /// Who holds memory, by which path, and what deleting each would free.
 #[pyfunction]
@@ -34,7 +35,7 @@ pub fn holders(py: Python<'_>, target: Option<Bound<'_, PyAny>>) -> PyResult<Hol
         let totals = match &target {
             Some(_) => account(&found, &Amounts::default(), Vec::new()),
             None => {
-                let allocated = frameworks::usages(py, &mut notes)?
+                let allocated = traits::usages(py, &mut notes)?
                     .into_iter()
                     .map(|(_, usage)| (usage.place, usage.live_bytes));
                 let allocated = allocated.filter(|(place, _)| place.is_gpu()).collect();

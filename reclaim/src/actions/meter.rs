@@ -6,12 +6,12 @@ use pyo3::prelude::*;
 use vramreclaim_platform::host::process;
 use vramreclaim_platform::host::ram::Ram;
 
-use crate::allocators;
-use crate::frameworks::{self, Notes};
-use crate::gpu::{self, Gpu};
-use crate::machine;
-use crate::place::{Amounts, MIB, Place};
+use crate::base::gpu::Gpu;
+use crate::base::notes::Notes;
+use crate::base::place::{Amounts, MIB, Place};
+use crate::base::{allocator_libraries, gpu, ram};
 use crate::report::Change;
+use crate::traits;
 
 /// The driver keeps a page or two of its own, and Python allocates while we measure.
 const SLACK_BYTES: u64 = 4 * MIB;
@@ -29,17 +29,20 @@ pub struct Reading {
 
 impl Reading {
     pub fn take(py: Python<'_>, notes: &mut Notes) -> PyResult<Self> {
-        let usages = frameworks::usages(py, notes)?;
+        let usages = traits::usages(py, notes)?;
         let gpus = gpu::read_in_use(notes);
         Ok(Self {
             managed: gpus
                 .iter()
                 .map(|gpu| {
-                    (Place::Gpu(gpu.index), allocators::total_usage(gpu.index).managed_bytes as u64)
+                    (
+                        Place::Gpu(gpu.index),
+                        allocator_libraries::total_usage(gpu.index).managed_bytes as u64,
+                    )
                 })
                 .collect(),
             gpus,
-            ram: machine::ram()?,
+            ram: ram::now()?,
             resident_bytes: process::resident_bytes(),
             taken: usages
                 .iter()

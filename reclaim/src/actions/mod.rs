@@ -1,9 +1,11 @@
 //! The public functions. Each goes one way: walk, plan, act, collect, trim, confirm, report.
 
+mod arguments;
 pub mod close;
 mod collect;
 pub mod free;
 pub mod growth;
+pub mod history;
 pub mod holders;
 mod meter;
 mod move_plan;
@@ -16,4 +18,5 @@ mod run;
 pub mod scope;
 pub mod status;
 pub mod track;
+pub mod use_allocator;
 mod witnesses;

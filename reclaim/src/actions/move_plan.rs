@@ -7,13 +7,15 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use rustc_hash::FxHashMap;
 
-use crate::error::ReclaimError;
-use crate::frameworks::{self, Caution, Contents, Mover};
+use crate::base::error::ReclaimError;
+use crate::base::place::{Offload, Place};
+use crate::frameworks;
+use crate::frameworks::Caution;
 use crate::heap::{Buffer, HolderId, Node};
 use crate::notebook::{Role, Target};
 use crate::offload::{Destination, MoveItem, Refusal, Selection};
-use crate::place::{Offload, Place};
 use crate::survey::Survey;
+use crate::traits::{Contents, Mover};
 
 const SMALL_BYTES: usize = 256 << 10;
 

@@ -10,14 +10,14 @@ use pyo3::types::PyTuple;
 
 use super::move_plan::{MovePlan, MoveRequest};
 use super::run::Run;
-use crate::error::{ReclaimError, guarded};
+use crate::base::error::{ReclaimError, guarded};
+use crate::base::place::{Amounts, Offload, Place};
+use crate::base::ram;
 use crate::frameworks;
 use crate::heap::Buffer;
-use crate::machine;
 use crate::notebook::{Notebook, Target};
 use crate::offload::disk::DiskStore;
 use crate::offload::{self, Destination, MoveItem, MoveOptions, Refusal};
-use crate::place::{Amounts, Offload, Place};
 use crate::report::{Item, Report};
 use crate::survey::Survey;
 
@@ -201,7 +201,7 @@ impl Move {
         self,
         items: impl Iterator<Item = &'a mut MoveItem>,
     ) -> PyResult<()> {
-        let (room, mut needed) = (machine::ram()?.room_bytes(), 0);
+        let (room, mut needed) = (ram::now()?.room_bytes(), 0);
         for item in items {
             let fits = needed + item.bytes as u64 <= room;
             item.destination = match (self, item.origin) {
@@ -236,7 +236,7 @@ fn explain_shortage(error: PyErr, items: &[MoveItem], run: &mut Run<'_>) -> PyEr
     if let Err(interrupted) = run.trim() {
         return interrupted;
     }
-    if !frameworks::is_out_of_memory(error.value(py)) {
+    if !crate::notebook::is_out_of_memory(error.value(py)) {
         return error;
     }
     let explained = ReclaimError::new_err(format!(

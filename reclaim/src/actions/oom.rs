@@ -3,9 +3,9 @@
 use pyo3::prelude::*;
 
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
-use crate::error::guarded;
-use crate::frameworks::{Notes, is_out_of_memory};
-use crate::notebook::Notebook;
+use crate::base::error::guarded;
+use crate::base::notes::Notes;
+use crate::notebook::{Notebook, is_out_of_memory};
 use crate::report::OomNote;
 use crate::survey::Survey;
 
@@ -20,7 +20,7 @@ pub fn oom_note(error: &Bound<'_, PyAny>) -> PyResult<Option<OomNote>> {
         let survey = Survey::after_cell(&notebook, &mut notes)?;
         let plan = Plan::new(&survey, &[], |_| true, WORTH_DROPPING_BYTES);
         let (held, release) = plan.remainder(&survey, &mut notes)?;
-        let could_spill = crate::allocators::could_spill(error.py())?;
+        let could_spill = crate::frameworks::torch::allocator::could_spill(error.py())?;
         Ok(Some(OomNote::new(plan.items(&survey, "garbage"), held, release, could_spill)))
     })
 }

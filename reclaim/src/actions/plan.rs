@@ -7,10 +7,10 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::frameworks::Notes;
+use crate::base::notes::Notes;
+use crate::base::place::{Amounts, MIB, Place};
 use crate::heap::{Buffer, HolderId, Node};
 use crate::notebook::{LAST_TRACEBACK, Role, Slot};
-use crate::place::{Amounts, MIB, Place};
 use crate::report::{Holder, Item};
 use crate::survey::{Listing, Survey};
 

@@ -9,13 +9,14 @@ use pyo3::types::PyTuple;
 use super::free::sweep;
 use super::plan::Plan;
 use super::run::Run;
-use crate::error::guarded;
-use crate::frameworks::{self, ReleaseRequest, Taken};
+use crate::base::error::guarded;
+use crate::base::place::MIB;
+use crate::frameworks;
 use crate::heap::{HolderId, Kind, Node};
 use crate::notebook::{Notebook, Role, Target};
-use crate::place::MIB;
 use crate::report::Report;
 use crate::survey::Survey;
+use crate::traits::{ReleaseRequest, Taken};
 
 const LISTED_HOLDERS: usize = 4;
 

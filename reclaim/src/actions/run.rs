@@ -14,12 +14,14 @@ use super::collect::Collection;
 use super::meter::Reading;
 use super::plan::Plan;
 use super::witnesses::Witnesses;
-use crate::error::{is_short_of_room, survivable};
-use crate::frameworks::{self, Caution, Notes};
+use crate::base::error::{is_short_of_room, survivable};
+use crate::base::notes::Notes;
+use crate::base::place::{Amounts, MIB, Place};
+use crate::frameworks::Caution;
 use crate::notebook::{Notebook, Role, Root, Roots, Slot, Target};
-use crate::place::{Amounts, MIB, Place};
 use crate::report::{Change, Item, Report};
 use crate::survey::{Listing, Survey};
+use crate::{frameworks, traits};
 
 /// Asking what compaction would gain takes a snapshot of every block.
 const WORTH_COMPACTING_BYTES: u64 = 24 * MIB;
@@ -218,7 +220,7 @@ impl<'py> Run<'py> {
         } else {
             None
         };
-        let hoarders = frameworks::hoarders(py, &mut self.notes)?;
+        let hoarders = traits::hoarders(py, &mut self.notes)?;
         let Self { mut report, mut notes, before, .. } = self;
 
         let change = |&place: &Place| match &after {

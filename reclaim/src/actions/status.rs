@@ -5,25 +5,27 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use vramreclaim_platform::host::process;
 
-use crate::error::guarded;
-use crate::frameworks::{self, Notes, Usage};
-use crate::gpu::{self, Gpu};
+use crate::base::error::guarded;
+use crate::base::gpu::Gpu;
+use crate::base::notes::Notes;
+use crate::base::place::Place;
+use crate::base::{allocator_libraries, gpu, ram};
 use crate::offload::offloaded;
-use crate::place::Place;
 use crate::report::{FrameworkUse, GpuStatus, HostStatus, Item, OtherProcess, Status};
-use crate::{allocators, machine};
+use crate::traits;
+use crate::traits::Usage;
 
 /// Where each GPU's memory is, and the host's.
 #[pyfunction]
 pub fn status(py: Python<'_>) -> PyResult<Status> {
     guarded(|| {
         let mut notes = Notes::default();
-        let usages = frameworks::usages(py, &mut notes)?;
+        let usages = traits::usages(py, &mut notes)?;
         let gpus = gpu::read_all(&mut notes)
             .into_iter()
             .map(|gpu| account(gpu, &usages, &mut notes))
             .collect();
-        let ram = machine::ram()?;
+        let ram = ram::now()?;
         let host = HostStatus {
             process_bytes: process::resident_bytes(),
             available_bytes: ram.available_bytes,
@@ -69,8 +71,11 @@ fn account(gpu: Gpu, usages: &[(&'static str, Usage)], notes: &mut Notes) -> Gpu
         left -= taken;
         taken
     };
-    let managed =
-        if gpu.in_use { allocators::total_usage(gpu.index).managed_bytes as u64 } else { 0 };
+    let managed = if gpu.in_use {
+        allocator_libraries::total_usage(gpu.index).managed_bytes as u64
+    } else {
+        0
+    };
     let unmanaged = (status.tensor_bytes + status.cache_bytes).saturating_sub(managed);
     let mut uncharged = memory.uncharged_bytes();
     if memory.own_bytes.is_none() {

@@ -6,7 +6,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::error::guarded;
+use crate::base::error::guarded;
 use crate::notebook::{Bindings, Notebook, Target};
 
 static TRACKED: Bindings = Bindings::new();

@@ -4,10 +4,12 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::{BoxedInspector, Caution, Framework, Notes, Registration, Usage, loaded};
+use super::{BoxedInspector, Caution, Framework, Registration, loaded};
+use crate::base::notes::Notes;
+use crate::base::place::Place;
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
-use crate::place::Place;
+use crate::traits::Usage;
 
 const BUFFER: Kind = "pyarrow buffer";
 const ARRAY: Kind = "pyarrow array";

@@ -1,32 +1,34 @@
 //! Everything that owns memory, behind one trait. A framework registers itself with
 //! `inventory::submit!`, and is asked only once the user has imported it.
 
-automod::dir!(pub "src/frameworks");
 // Compiled with the tests, so that the example in the docs stays true.
 #[cfg(test)]
 #[path = "../../../examples/acme.rs"]
 mod acme;
-mod common;
-pub mod numpy;
+mod arrow;
+pub mod cupy;
+mod jax;
+mod keras;
+mod numba;
+mod numpy;
+mod pandas;
+pub mod python;
+mod tensorflow;
 pub mod torch;
 
 use itertools::Itertools;
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
-use crate::error::survivable;
+use crate::base::error::survivable;
+use crate::base::notes::Notes;
+use crate::base::place::{Amounts, Place};
 use crate::heap::reflect::imported;
 use crate::heap::{Buffer, Heap, HolderId, Inspector, Kind, Node};
 use crate::notebook::{Notebook, Slot};
-use crate::place::{Amounts, Place};
 use crate::report::Report;
 use crate::survey::{Holder, Survey};
-pub use common::changes::{Contents, Mover, ReleaseRequest, Releaser, Selected, Taken};
-pub use common::constants::is_constant;
-pub use common::counts::{Gauge, Overhead, Usage, usages};
-pub use common::errors::is_out_of_memory;
-pub use common::growth::{GrowthSettings, Setting, hoarders};
-pub use common::notes::Notes;
+use crate::traits::{Gauge, GrowthSettings, Mover, Overhead, Releaser, Usage};
 
 pub type BoxedInspector<'py> = Box<dyn Inspector<'py> + 'py>;
 

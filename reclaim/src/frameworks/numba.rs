@@ -6,11 +6,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 use vramreclaim_platform::cuda::Context;
 
-use super::{BoxedInspector, Caution, Framework, Notes, Registration, Usage};
-use crate::allocators::to_python;
+use super::{BoxedInspector, Caution, Framework, Registration};
+use crate::base::error::to_python;
+use crate::base::notes::Notes;
+use crate::base::place::Place;
 use crate::heap::reflect::{imported, own_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
-use crate::place::Place;
+use crate::traits::Usage;
 
 /// Importing Numba for the CPU does not load it.
 const DRIVER: &str = "numba.cuda.cudadrv.driver";

@@ -2,11 +2,12 @@
 
 use pyo3::prelude::*;
 
-use super::{BoxedInspector, Caution, Framework, Notes, Registration};
+use super::{BoxedInspector, Caution, Framework, Registration};
+use crate::base::notes::Notes;
+use crate::base::place::Place;
 use crate::heap::reflect::{imported, own_attribute};
 use crate::heap::{HolderId, Kind, Marker};
 use crate::notebook::{Role, Slot};
-use crate::place::Place;
 use crate::survey::{Survey, lru_caches};
 
 pub const MEMOISED: Kind = "functools.lru_cache";
@@ -68,7 +69,7 @@ impl Framework for Interpreter {
     }
 
     fn trim(&self, _py: Python<'_>, _caution: &Caution, _notes: &mut Notes) -> PyResult<()> {
-        crate::malloc::trim();
+        crate::base::malloc::trim();
         Ok(())
     }
 

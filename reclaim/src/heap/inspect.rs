@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 
 use super::Resident;
-use crate::place::{Offload, Place};
+use crate::base::place::{Offload, Place};
 
 /// What an object is to the inspector that claimed it, such as `"torch tensor"`.
 pub type Kind = &'static str;

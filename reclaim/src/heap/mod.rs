@@ -15,24 +15,24 @@ mod walk;
 
 use std::cell::OnceCell;
 
+use buffers::Buffers;
 use bytesize::ByteSize;
 use fixedbitset::FixedBitSet;
-use itertools::Itertools;
-use memchr::memchr_iter;
-use pyo3::prelude::*;
-use rustc_hash::FxHashSet;
-
-use crate::error::NoRoomToLook;
-use buffers::Buffers;
 use graph::Adjacency;
 pub use graph::Node;
 pub use holder_sets::HolderId;
 pub use inspect::{Buffer, Findings, Inspector, Kind, Link, Marker, Pattern};
+use itertools::Itertools;
+use memchr::memchr_iter;
 pub use ownership::Ownership;
 pub use path::{branches, describe};
+use pyo3::prelude::*;
 pub use residence::{Backing, Residence, Resident};
+use rustc_hash::FxHashSet;
 pub use tree::Tree;
 pub use walk::Walk;
+
+use crate::base::error::NoRoomToLook;
 
 /// What a [`Walk`] has found. It keeps every object it saw alive, so drop it before collecting.
 pub struct Heap<'py> {

@@ -11,8 +11,8 @@ use pyo3::types::PyList;
 use super::graph::{Adjacency, Label};
 use super::raw::{Objects, Tag};
 use super::{Findings, Heap, Inspector, Link, Node};
-use crate::error::survivable;
-use crate::progress::Progress;
+use crate::base::error::survivable;
+use crate::notebook::Progress;
 
 /// Nodes traversed together, so that their referents can be fetched ahead of need.
 const BATCH: usize = 512;
@@ -122,7 +122,7 @@ impl<'py> Walk<'py> {
             .collect_vec();
         self.heap.objects.intern_rest(&everything.cast_into::<PyList>()?, &unsafe_tags);
         // The list took eight bytes an object, which would stay resident.
-        crate::malloc::trim();
+        crate::base::malloc::trim();
         Ok(())
     }
 

@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::bytecode::{Bytecode, Instruction};
 use super::{Notebook, module_of};
-use crate::error::survivable;
+use crate::base::error::survivable;
 use crate::heap::reflect::{function_name, stack, text};
 
 /// The magics that run their text in the user's namespace.

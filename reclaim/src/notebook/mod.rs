@@ -6,28 +6,32 @@ pub mod bytecode;
 mod caller;
 mod library;
 mod locals;
+mod out_of_memory;
 mod outputs;
+mod progress_bar;
 mod roots;
 mod shell_state;
 mod slot;
 mod targets;
 mod threads;
 
-use itertools::Itertools;
-use pyo3::prelude::*;
-use pyo3::types::PyDict;
-
-use crate::heap::reflect::{function_name, imported, in_package, own_attribute, stack, text};
 pub use binding::Bindings;
 pub use block::Block;
 use caller::Caller;
+use itertools::Itertools;
 pub use library::{is_installed, is_standard};
 pub use locals::{Deletion, bound_locals, delete_locals};
+pub use out_of_memory::is_out_of_memory;
+pub use progress_bar::Progress;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
 pub use roots::{Entry, Role, Root, Roots};
 pub use shell_state::{CELL_RESULT, LAST_TRACEBACK};
 pub use slot::Slot;
 pub use targets::{Target, split_names};
 pub use threads::OtherThreads;
+
+use crate::heap::reflect::{function_name, imported, in_package, own_attribute, stack, text};
 
 const SHELL_PACKAGES: [&str; 3] = ["IPython", "ipykernel", "google.colab"];
 /// Ends the name of a notebook variable while a running script has another of that name.

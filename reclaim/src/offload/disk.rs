@@ -11,8 +11,8 @@ use rustix::fs::{statfs, statvfs};
 use vramreclaim_platform::copy::Sink;
 
 use super::packing::PackedLayout;
-use crate::error::ReclaimError;
-use crate::place::MIB;
+use crate::base::error::ReclaimError;
+use crate::base::place::MIB;
 
 /// Left free, so that the notebook can still be saved.
 const SPARE_BYTES: u64 = 256 * MIB;

@@ -9,10 +9,9 @@ use std::time::Duration;
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 
-use crate::error::ReclaimError;
+use crate::base::error::ReclaimError;
 use crate::heap::raw::{self, CollectorPause};
-use crate::notebook::OtherThreads;
-use crate::progress::Progress;
+use crate::notebook::{OtherThreads, Progress};
 
 /// Long enough for the kernel's I/O thread to send a progress bar.
 const YIELD_FOR: Duration = Duration::from_millis(1);

@@ -10,10 +10,11 @@ use rustix::param::page_size;
 use vramreclaim_platform::host::pages;
 
 use super::disk::{DiskStore, Files};
+use super::mapped_host::MappedHostMemory;
 use super::offloaded::OffloadedBytes;
 use super::packing::PackedLayout;
-use crate::allocators::{MappedHostMemory, to_python};
-use crate::place::Offload;
+use crate::base::error::to_python;
+use crate::base::place::Offload;
 
 /// What torch's CUDA allocator gives, and kernels may count on.
 pub const ALIGNMENT: usize = 512;

@@ -4,6 +4,7 @@
 pub mod disk;
 mod exclusive;
 pub mod extent;
+mod mapped_host;
 pub mod offloaded;
 pub mod overlay;
 mod packing;
@@ -11,16 +12,16 @@ mod packing;
 use std::ops::ControlFlow;
 use std::path::Path;
 
+use disk::DiskStore;
+pub use exclusive::Exclusive;
 use itertools::Itertools;
 use pyo3::prelude::*;
 use vramreclaim_platform::copy::{Job, copy};
 
-use crate::error::ReclaimError;
+use crate::base::error::ReclaimError;
+use crate::base::place::Place;
 use crate::heap::Node;
-use crate::place::Place;
-use crate::progress::Progress;
-use disk::DiskStore;
-pub use exclusive::Exclusive;
+use crate::notebook::Progress;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Destination {

@@ -6,8 +6,8 @@ use std::ops::Range;
 use parking_lot::Mutex;
 use slab::Slab;
 
+use crate::base::place::{Offload, Place};
 use crate::heap::{Residence, Resident};
-use crate::place::{Offload, Place};
 
 enum Entry {
     InRam(Offload, u64),

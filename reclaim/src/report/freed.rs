@@ -4,8 +4,8 @@ use itertools::Itertools;
 
 use super::Holder;
 use super::page::{Page, Row, Tone, size};
+use crate::base::place::{MIB, Place};
 use crate::heap::Buffer;
-use crate::place::{MIB, Place};
 
 const LISTED_HOLDERS: usize = 5;
 /// Beside a GPU's figure, a smaller change in host RAM is noise.

@@ -4,8 +4,8 @@ use itertools::Itertools;
 
 use super::Item;
 use super::page::{Page, Row, Tone, size};
+use crate::base::place::{MIB, Place};
 use crate::notebook::Role;
-use crate::place::{MIB, Place};
 
 const NAMED_SHARERS: usize = 3;
 

@@ -39,11 +39,11 @@ macro_rules! result {
             }
 
             fn __repr__(&self) -> pyo3::PyResult<String> {
-                $crate::error::guarded(|| Ok($crate::report::text::render(&self.page())))
+                $crate::base::error::guarded(|| Ok($crate::report::text::render(&self.page())))
             }
 
             fn _repr_html_(&self) -> pyo3::PyResult<String> {
-                $crate::error::guarded(|| Ok($crate::report::html::render(&self.page())))
+                $crate::base::error::guarded(|| Ok($crate::report::html::render(&self.page())))
             }
         }
     };

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::page::{Page, Tone};
 use super::{Holder, Item};
-use crate::place::{MIB, Place};
+use crate::base::place::{MIB, Place};
 
 const LISTED: usize = 3;
 const SPILL_HINT: &str = "if it still does not fit, %vram allocator spill goes on in host memory";

@@ -1,7 +1,6 @@
 //! Decides whom to blame for what the plain roots do not settle.
 
 use fixedbitset::FixedBitSet;
-
 use rustc_hash::FxHashMap;
 
 use super::{Holder, lru_caches};

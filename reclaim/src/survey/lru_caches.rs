@@ -7,8 +7,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFunction, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::constants::is_constant;
 use super::{Holder, Survey};
-use crate::frameworks::is_constant;
 use crate::frameworks::python::MEMOISED;
 use crate::heap::reflect::{class_name, imported, own_attribute, text, type_attribute};
 use crate::heap::{Heap, HolderId, Node, raw};

@@ -2,6 +2,7 @@
 
 mod attribution;
 mod classes;
+mod constants;
 pub mod lru_caches;
 mod names;
 mod passed;
@@ -10,16 +11,17 @@ mod threads;
 
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
-use pyo3::prelude::*;
-
-use crate::frameworks::{self, Notes};
-use crate::heap::{Heap, HolderId, Node, Ownership, Tree, Walk};
-use crate::machine;
-use crate::notebook::{Entry, Notebook, Role, Root, Roots, Slot, Target};
-use crate::place::Place;
 pub use passed::Passed;
+use pyo3::prelude::*;
 pub use rows::Listing;
 pub use threads::ThreadReach;
+
+use crate::base::notes::Notes;
+use crate::base::place::Place;
+use crate::base::ram;
+use crate::frameworks;
+use crate::heap::{Heap, HolderId, Node, Ownership, Tree, Walk};
+use crate::notebook::{Entry, Notebook, Role, Root, Roots, Slot, Target};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Extent {
@@ -104,7 +106,7 @@ impl<'py> Survey<'py> {
             boundaries.append(&mut walls);
         }
         roots.retain(|root| extent != Extent::AfterCell || root.role != Role::Caller);
-        let budget_bytes = machine::ram()?.available_bytes / 2;
+        let budget_bytes = ram::now()?.available_bytes / 2;
         let mut walk = Walk::new(py, inspectors, &walls, &boundaries, budget_bytes);
         let mut holders: Vec<_> = roots.into_iter().map(|root| enrol(root, &mut walk)).collect();
         for object in objects {

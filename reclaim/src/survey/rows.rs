@@ -8,10 +8,11 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::Survey;
-use crate::frameworks::{self, Notes};
+use crate::base::notes::Notes;
+use crate::base::place::{MIB, Place};
+use crate::frameworks;
 use crate::heap::{HolderId, Node, Tree, branches, describe};
 use crate::notebook::Role;
-use crate::place::{MIB, Place};
 use crate::report::{Branch, Holder, Share};
 
 /// Each path costs a search from its holder, so only the largest holders get one.

@@ -2,6 +2,7 @@
 
 mod inputs;
 
+use inputs::Inputs;
 use itertools::Itertools;
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyValueError};
@@ -12,11 +13,9 @@ use pyo3::{PyTraverseError, PyVisit};
 use super::collect::Collection;
 use super::free::sweep;
 use super::run::Run;
-use crate::error::{ReclaimError, guarded, survivable};
-use crate::frameworks::is_out_of_memory;
+use crate::base::error::{ReclaimError, guarded, survivable};
 use crate::heap::reflect::text;
-use crate::notebook::Notebook;
-use inputs::Inputs;
+use crate::notebook::{Notebook, is_out_of_memory};
 
 const USUAL_PARAMETER: &str = "batch_size";
 

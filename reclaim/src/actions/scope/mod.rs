@@ -8,17 +8,17 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyString, PyTuple};
 use rustc_hash::FxHashSet;
+use verdict::{Origin, Variable, Verdict};
 
 use super::free::sweep;
 use super::run::Run;
-use crate::error::guarded;
+use crate::base::error::guarded;
 use crate::heap::reflect::{stack, text};
 use crate::notebook::{
     Bindings, Block, Deletion, LAST_TRACEBACK, Notebook, Role, Target, bound_locals, delete_locals,
     split_names,
 };
 use crate::report::Report;
-use verdict::{Origin, Variable, Verdict};
 
 /// What blocks that failed have left behind. When one is run again, these are still its own.
 static LEFT_BY_FAILURE: Bindings = Bindings::new();

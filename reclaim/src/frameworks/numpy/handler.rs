@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
 
-use crate::error::ReclaimError;
+use crate::base::error::ReclaimError;
 use crate::heap::raw;
 use crate::offload::overlay;
 

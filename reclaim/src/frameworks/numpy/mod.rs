@@ -7,11 +7,12 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 
-use super::{BoxedInspector, Framework, Mover, Registration};
+use super::{BoxedInspector, Framework, Registration};
+use crate::base::place::{Offload, Place};
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::offload::overlay;
-use crate::place::{Offload, Place};
+use crate::traits::Mover;
 
 const ARRAY: Kind = "numpy array";
 static BASE: Link = Link { label: "", native: false };

@@ -13,8 +13,7 @@ use vramreclaim_platform::host::pages;
 
 use super::ARRAY;
 use super::handler::Handlers;
-use crate::error::ReclaimError;
-use crate::frameworks::{Mover, Selected};
+use crate::base::error::ReclaimError;
 use crate::heap::reflect::{Getter, class_name};
 use crate::heap::{Heap, Kind, Node, Residence};
 use crate::notebook::{OtherThreads, Target};
@@ -22,6 +21,7 @@ use crate::offload::disk::{DiskStore, Files};
 use crate::offload::overlay::{self, Replacement};
 use crate::offload::{Destination, Exclusive, MoveItem, Refusal, Selection};
 use crate::survey::{Passed, Survey};
+use crate::traits::{Mover, Selected};
 
 /// Left to threads, imports and `malloc`.
 const SPARE_MAPPINGS: usize = 4096;

@@ -3,11 +3,11 @@
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::inspect::{DATA, GRAPH, MODULE, OPTIMIZER};
+use super::walk::inspect::{DATA, GRAPH, MODULE, OPTIMIZER};
 use super::{TENSOR, Torch};
+use crate::base::place::{MIB, Place};
 use crate::heap::{HolderId, Node, Tree};
 use crate::notebook::Role;
-use crate::place::{MIB, Place};
 use crate::survey::Survey;
 
 /// A tensor with no more elements than this is taken for a batch of losses.

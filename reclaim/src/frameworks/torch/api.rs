@@ -9,11 +9,10 @@ use pyo3::types::IntoPyDict;
 use rustc_hash::FxHashMap;
 
 use super::compat::{self, Feature, SelfTest, expect};
+use crate::base::place::Place;
 use crate::frameworks::loaded;
-use crate::heap::raw;
 use crate::heap::reflect::{Getter, own_attribute};
-use crate::heap::{Heap, Node};
-use crate::place::Place;
+use crate::heap::{Heap, Node, raw};
 
 /// A context manager that has been entered, and is left when this is dropped.
 pub struct Entered<'py>(Bound<'py, PyAny>);

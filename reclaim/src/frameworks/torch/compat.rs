@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 
-use crate::error::{ReclaimError, survivable};
+use crate::base::error::{ReclaimError, survivable};
 use crate::frameworks::loaded;
 
 #[derive(Clone, Copy, PartialEq)]

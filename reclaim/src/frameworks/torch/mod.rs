@@ -1,45 +1,32 @@
 //! PyTorch.
 
 mod advice;
-mod allocate;
+pub mod allocator;
 mod api;
-mod caches;
-mod compact;
 mod compat;
-mod compiler;
-mod contents;
-mod engine;
-mod gate;
-mod inspect;
-mod keepers;
-mod knots;
-mod models;
-mod mover;
-mod origin;
-mod parked_models;
-mod property;
-mod rebind;
-mod relay;
-mod releaser;
-pub mod segments;
-mod storage_impl;
-mod tombstone;
+mod compile_caches;
+mod ownership;
+mod pool;
+mod segments;
+mod storage;
+mod walk;
 mod writes;
 
+use api::Torch;
 use pyo3::prelude::*;
+use storage::{compact, mover, releaser};
+use walk::inspect::{MODULE, OPTIMIZER, STORAGE, TENSOR};
+use walk::{cycles, deep_graphs, inspect};
+pub use writes::is_unwritten_tensor;
 
-use super::{
-    BoxedInspector, Caution, Framework, Gauge, Mover, Notes, Overhead, Registration, Releaser,
-    Usage,
-};
+use super::{BoxedInspector, Caution, Framework, Registration};
+use crate::base::notes::Notes;
+use crate::base::place::{Amounts, Place};
 use crate::heap::{Heap, HolderId, Kind, Node};
 use crate::notebook::Slot;
-use crate::place::{Amounts, Place};
 use crate::report::Report;
 use crate::survey::Survey;
-use api::Torch;
-use inspect::{MODULE, OPTIMIZER, STORAGE, TENSOR};
-pub use writes::is_unwritten_tensor;
+use crate::traits::{Gauge, Mover, Overhead, Releaser, Usage};
 
 struct PyTorch;
 inventory::submit!(Registration(&PyTorch));
@@ -54,15 +41,15 @@ impl Framework for PyTorch {
     }
 
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
-        caches::usage(py)
+        pool::usage(py)
     }
 
     fn gauges(&self, py: Python<'_>) -> PyResult<Vec<Gauge>> {
-        caches::gauges(py)
+        pool::gauges(py)
     }
 
     fn trim(&self, py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {
-        caches::trim(py, caution, notes)
+        pool::trim(py, caution, notes)
     }
 
     fn forget(&self, py: Python<'_>) -> PyResult<()> {
@@ -71,9 +58,9 @@ impl Framework for PyTorch {
 
     fn reference_corrections(&self, heap: &Heap<'_>) -> PyResult<Vec<(Node, isize)>> {
         let pack_hooks =
-            knots::pack_hooks(heap).into_iter().map(|hook| (hook, -heap.unseen_references(hook)));
+            cycles::pack_hooks(heap).into_iter().map(|hook| (hook, -heap.unseen_references(hook)));
         let (torch, mut corrections) = (Torch::new(heap.py())?, pack_hooks.collect::<Vec<_>>());
-        corrections.extend(relay::corrections(heap));
+        corrections.extend(deep_graphs::corrections(heap));
         if !torch.traits.counts_native_owner {
             // One with a graph is left out, as the owner is then most likely a node that saved it.
             let is_leaf = |tensor| heap.linked(tensor, &inspect::GRAPH).is_none();
@@ -89,11 +76,11 @@ impl Framework for PyTorch {
     }
 
     fn adopt_caches(&self, survey: &mut Survey<'_>) -> PyResult<()> {
-        compiler::adopt(survey)
+        compile_caches::adopt(survey)
     }
 
     fn knots<'py>(&self, survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
-        knots::cuts(survey)
+        cycles::cuts(survey)
     }
 
     fn may_hide_holders(
@@ -101,8 +88,8 @@ impl Framework for PyTorch {
         survey: &Survey<'_>,
         is_let_go: &dyn Fn(Node) -> bool,
     ) -> PyResult<bool> {
-        Ok(compiler::has_compiled(survey.heap.py())?
-            || knots::suspects(&survey.heap).any(is_let_go))
+        Ok(compile_caches::has_compiled(survey.heap.py())?
+            || cycles::suspects(&survey.heap).any(is_let_go))
     }
 
     fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {

@@ -4,12 +4,13 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use vramreclaim_allocator::ledger;
 
+use super::allocator::has_own_cache;
 use super::api::started_cuda;
-use crate::allocators::has_own_cache;
-use crate::frameworks::{Caution, Overhead, Usage, buffers_of};
+use crate::base::place::{Amounts, MIB, Place};
+use crate::frameworks::{Caution, buffers_of};
 use crate::heap::Node;
-use crate::place::{Amounts, MIB, Place};
 use crate::survey::Survey;
+use crate::traits::{Overhead, Usage};
 
 /// Torch's defaults for cuBLAS (Hopper and later; earlier; deterministic mode) and cuBLASLt.
 const WORKSPACE_BYTES: [u64; 4] = [32 * MIB, 8 * MIB + 128 * 1024, 128 * 1024, MIB];

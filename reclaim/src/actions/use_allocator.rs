@@ -1,0 +1,117 @@
+//! Changing where GPU memory comes from: `use_allocator()`, and the variants as libraries.
+
+use std::path::PathBuf;
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use selection::Choice;
+use vramreclaim_allocator::{Variant, selection};
+
+use super::arguments::{DEFAULT, Name, VramLimit};
+use crate::base::error::{guarded, survivable, to_python};
+use crate::base::notes::Notes;
+use crate::frameworks::cupy::allocator as cupy;
+use crate::frameworks::torch::allocator::{self as torch, is_pluggable, pluggable};
+use crate::heap::reflect::imported;
+use crate::report::{Allocator, Allocators};
+
+/// Takes new GPU memory from this variant from now on. Existing tensors stay where they are.
+#[pyfunction]
+#[pyo3(signature = (name, vram_limit=None))]
+pub fn use_allocator(
+    py: Python<'_>,
+    name: Name,
+    vram_limit: Option<VramLimit>,
+) -> PyResult<Allocators> {
+    guarded(|| {
+        let vram_limit = vram_limit.map(|limit| limit.0);
+        if vram_limit.is_some() && matches!(name.0, None | Some(Variant::Cpu)) {
+            return Err(PyValueError::new_err(
+                "vram_limit applies only to spill, managed and async",
+            ));
+        }
+        let choice = name.0.map(|variant| Choice { variant, vram_limit });
+        let mut notes = Notes::default();
+        if let Some(variant) = name.0 {
+            let unusable =
+                |why| format!("the {} allocator cannot be used here: {why}", variant.name());
+            variant.check_support().map_err(unusable).map_err(to_python)?;
+        }
+        if choice.is_some() || selection::current().is_some() {
+            switch_frameworks(py, choice, &mut notes)?;
+        }
+        Ok(describe(Vec::new(), notes))
+    })
+}
+
+/// Every framework that can draw from `selection` is told here.
+fn switch_frameworks(py: Python<'_>, choice: Option<Choice>, notes: &mut Notes) -> PyResult<()> {
+    let has_cupy = imported(py, "cupy").is_some();
+    let has_torch = !py.import("importlib.util")?.call_method1("find_spec", ("torch",))?.is_none();
+    // Torch goes first, as it may refuse, and a refusal must change nothing.
+    if has_torch || !has_cupy {
+        torch::prepare(py, choice, notes)?;
+    }
+    if has_cupy && let Err(error) = survivable(py, cupy::switch(py, choice.is_some(), notes))? {
+        notes.add_failure("CuPy", "change its allocator", &error);
+    }
+    selection::select(choice).map_err(to_python)
+}
+
+/// The variants, what each is for, and which this machine supports.
+#[pyfunction]
+pub fn allocators(py: Python<'_>) -> PyResult<Allocators> {
+    guarded(|| {
+        let variants = Variant::ALL.map(Some).into_iter().chain([None]).map(|variant| Allocator {
+            name: variant.map_or(DEFAULT, Variant::name),
+            purpose: purpose(variant),
+            unsupported: variant
+                .and_then(|variant| variant.check_support().err())
+                .map(|error| error.to_string()),
+        });
+        let mut notes = Notes::default();
+        if is_pluggable(py)? {
+            notes.add("torch uses a pluggable allocator, which stays until the kernel restarts");
+        }
+        Ok(describe(variants.collect(), notes))
+    })
+}
+
+/// The variant's shared library, which exports `custom_malloc` and `custom_free`.
+#[pyfunction]
+pub fn allocator_path(py: Python<'_>, name: Name) -> PyResult<String> {
+    let variant = name.require_variant()?;
+    let module: PathBuf = py.import("reclaim._core")?.getattr("__file__")?.extract()?;
+    let path = module.with_file_name(format!("lib/libvramreclaim_{}.so", variant.name()));
+    if !path.is_file() {
+        return Err(to_python(format!("{} is missing: reinstall vramreclaim", path.display())));
+    }
+    Ok(path.to_string_lossy().into_owned())
+}
+
+/// A `CUDAPluggableAllocator` over the variant, to pass to `change_current_allocator`.
+#[pyfunction]
+pub fn pluggable_allocator(py: Python<'_>, name: Name) -> PyResult<Bound<'_, PyAny>> {
+    let variant = name.require_variant()?;
+    guarded(|| pluggable::create(&torch::import(py)?, variant))
+}
+
+fn purpose(variant: Option<Variant>) -> &'static str {
+    match variant {
+        Some(Variant::Spill) => "VRAM while it lasts, then host memory; try this first",
+        Some(Variant::Managed) => "the driver pages between VRAM and host memory",
+        Some(Variant::Cpu) => "host memory only; takes no VRAM, and is slow",
+        Some(Variant::Async) => "VRAM only, from a stream-ordered driver pool",
+        None => "torch's own",
+    }
+}
+
+fn describe(variants: Vec<Allocator>, notes: Notes) -> Allocators {
+    let choice = selection::current();
+    Allocators {
+        current: choice.map_or(DEFAULT, |choice| choice.variant.name()),
+        vram_limit: choice.and_then(|choice| choice.vram_limit).map(|bytes| bytes as u64),
+        variants,
+        notes: notes.into_lines(),
+    }
+}

@@ -1,0 +1,151 @@
+//! JAX. Its public calls start a backend, so only the backends that exist are asked.
+
+mod jit_caches;
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyType};
+
+use super::{BoxedInspector, Framework, Registration, loaded};
+use crate::base::place::Place;
+use crate::heap::reflect::Getter;
+use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern};
+use crate::traits::{GrowthSettings, Usage};
+
+const ARRAY: Kind = "jax array";
+static SHARD: Link = Link { label: " -> shards", native: true };
+static HOST_COPY: Link = Link { label: " -> cached copy on the host", native: false };
+const FRACTIONS: [&str; 2] = ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"];
+
+struct Jax;
+inventory::submit!(Registration(&Jax));
+
+impl Framework for Jax {
+    fn module(&self) -> &'static str {
+        "jax"
+    }
+
+    fn name(&self) -> &'static str {
+        "JAX"
+    }
+
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+        let class = loaded(py, "jax._src.array")?.getattr("ArrayImpl")?;
+        Ok(Some(Box::new(Arrays {
+            shards: Getter::new(&class, "_arrays")?,
+            sharding: Getter::new(&class, "_sharding")?,
+            host_copy: Getter::new(&class, "_npy_value")?,
+            class: class.cast_into()?,
+        })))
+    }
+
+    fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
+        let usage = |gpu: Gpu| Usage {
+            place: Place::Gpu(gpu.index),
+            live_bytes: gpu.live_bytes,
+            cached_bytes: gpu.arena_bytes.saturating_sub(gpu.live_bytes),
+        };
+        Ok(gpus(py)?.into_iter().map(usage).collect())
+    }
+
+    fn hoards(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(gpus(py)?.iter().any(|gpu| gpu.has_arena))
+    }
+
+    fn has_started_on(&self, py: Python<'_>, index: u32) -> PyResult<bool> {
+        Ok(gpus(py)?.iter().any(|gpu| gpu.index == index))
+    }
+
+    fn growth(&self, _py: Python<'_>) -> PyResult<Option<GrowthSettings>> {
+        Ok(Some(GrowthSettings {
+            on_demand: ("XLA_PYTHON_CLIENT_PREALLOCATE", "false"),
+            pooled: ("XLA_PYTHON_CLIENT_ALLOCATOR", "cuda_async"),
+            limit: FRACTIONS.into_iter().find(|name| std::env::var_os(name).is_some()),
+        }))
+    }
+}
+
+struct Gpu {
+    index: u32,
+    live_bytes: u64,
+    /// Only XLA's default allocator has one, and it never shrinks.
+    has_arena: bool,
+    arena_bytes: u64,
+}
+
+fn gpus(py: Python<'_>) -> PyResult<Vec<Gpu>> {
+    let backends =
+        loaded(py, "jax._src.xla_bridge")?.getattr("_backends")?.cast_into::<PyDict>()?;
+    let Some(backend) = backends.get_item("cuda")? else { return Ok(Vec::new()) };
+    let describe = |device: PyResult<Bound<'_, PyAny>>| {
+        let device = device?;
+        // The `platform` allocator keeps no statistics.
+        let stats: Option<Bound<'_, PyDict>> = device.call_method0("memory_stats")?.extract()?;
+        let stat = |name| stats.as_ref()?.get_item(name).ok()??.extract::<u64>().ok();
+        Ok(Gpu {
+            index: device.getattr("local_hardware_id")?.extract()?,
+            live_bytes: stat("bytes_in_use").unwrap_or(0),
+            has_arena: stat("pool_bytes").is_some(),
+            arena_bytes: stat("pool_bytes").unwrap_or(0),
+        })
+    };
+    backend.call_method0("local_devices")?.try_iter()?.map(describe).collect()
+}
+
+struct Arrays<'py> {
+    class: Bound<'py, PyType>,
+    shards: Getter<'py>,
+    sharding: Getter<'py>,
+    host_copy: Getter<'py>,
+}
+
+impl<'py> Inspector<'py> for Arrays<'py> {
+    fn patterns(&self) -> Vec<(Pattern<'py>, Kind)> {
+        vec![(Pattern::Subclass(self.class.clone()), ARRAY)]
+    }
+
+    fn inspect(
+        &self,
+        _: Kind,
+        array: &Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()> {
+        let py = array.py();
+        let call = |name| self.class.call_method1(name, (array,));
+        found.link(self.host_copy.get(array)?, &HOST_COPY);
+        if call(intern!(py, "is_deleted"))?.is_truthy()? {
+            return Ok(());
+        }
+        let shards: Vec<Bound<'py, PyAny>> = self.shards.get(array)?.extract()?;
+        if !shards.iter().any(|shard| shard.is(array)) {
+            shards.into_iter().for_each(|shard| found.link(shard, &SHARD));
+            return Ok(());
+        }
+        let Some(place) = self.place(array)? else { return Ok(()) };
+        // Asking for the address would wait for the computation that fills it.
+        let address = match call(intern!(py, "is_ready"))?.is_truthy()? {
+            true => call(intern!(py, "unsafe_buffer_pointer"))?.extract()?,
+            false => 0,
+        };
+        let bytes = call(intern!(py, "on_device_size_in_bytes"))?.extract()?;
+        found.buffer(Buffer::new(place, address, bytes));
+        Ok(())
+    }
+}
+
+impl<'py> Arrays<'py> {
+    fn place(&self, array: &Bound<'py, PyAny>) -> PyResult<Option<Place>> {
+        let py = array.py();
+        let sharding = self.sharding.get(array)?;
+        let device = sharding.getattr(intern!(py, "_device_assignment"))?.get_item(0)?;
+        let memory: Option<String> = sharding.getattr(intern!(py, "memory_kind"))?.extract()?;
+        let is_offloaded = memory.is_some_and(|kind| kind.ends_with("host"));
+        Ok(match device.getattr(intern!(py, "platform"))?.extract::<String>()?.as_str() {
+            "gpu" if !is_offloaded => {
+                Some(Place::Gpu(device.getattr(intern!(py, "local_hardware_id"))?.extract()?))
+            }
+            "gpu" | "cpu" => Some(Place::Host),
+            _ => None,
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! Tells when another thread may be letting go of a gradient or a saved tensor.
+//!
+//! Torch frees the tensor first and clears the pointer to it afterwards, and may give up the GIL
+//! in between. Reading the pointer then would free the tensor twice.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use pyo3::prelude::*;
+
+use crate::frameworks::torch::compat;
+use crate::heap::reflect::{Thread, function_name, stack, threads};
+
+/// In less time than this, no other thread can have taken the GIL, run and given it back.
+const TOO_BRIEF_FOR_A_SWITCH: Duration = Duration::from_micros(20);
+
+#[derive(Default)]
+pub struct EngineWatch(Cell<Option<(Instant, bool)>>);
+
+impl EngineWatch {
+    pub fn is_quiet(&self, py: Python<'_>) -> bool {
+        let is_quiet = match self.0.get() {
+            Some((asked, answer)) if asked.elapsed() < TOO_BRIEF_FOR_A_SWITCH => answer,
+            _ => matches!(finds_activity(py), Ok(false)),
+        };
+        self.0.set(Some((Instant::now(), is_quiet)));
+        is_quiet
+    }
+}
+
+fn finds_activity(py: Python<'_>) -> PyResult<bool> {
+    for Thread { is_ours, innermost, .. } in threads(py)? {
+        if !is_ours && handles_gradients(&innermost)? {
+            return Ok(true);
+        }
+    }
+    is_backward_running(py)
+}
+
+/// A pass runs on the engine's own threads too, so even ours counts.
+pub fn is_backward_running(py: Python<'_>) -> PyResult<bool> {
+    let mut frames = threads(py)?.into_iter().flat_map(|thread| stack(thread.innermost));
+    Ok(frames.any(|frame| function_name(&frame).is_ok_and(|name| name == compat::RUN_BACKWARD)))
+}
+
+pub fn another_thread_uses_torch(py: Python<'_>) -> PyResult<bool> {
+    let mut frames = threads(py)?
+        .into_iter()
+        .filter(|thread| !thread.is_ours)
+        .flat_map(|thread| stack(thread.innermost));
+    Ok(frames.any(|frame| {
+        frame.getattr("f_globals").and_then(|globals| globals.contains("torch")).unwrap_or(true)
+    }))
+}
+
+/// Whether the frame's code sets `.grad`, or calls the engine itself, as some libraries do.
+fn handles_gradients(frame: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let names = frame.getattr("f_code")?.getattr("co_names")?;
+    Ok(names.contains("grad")? || names.contains("setattr")? || names.contains("run_backward")?)
+}

@@ -1,0 +1,113 @@
+//! Keeps a deep autograd graph safe to delete once it has been looked at.
+//!
+//! Torch frees a chain of nodes in a loop, but in newer versions a node keeps the Python object that
+//! a walk asked for, and is then freed by recursion. Some 50,000 in a row overflow the stack. So at
+//! intervals a node's `metadata` gets a relay, which holds the next nodes and frees them in a loop.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+
+use super::inspect::{FUNCTION, NODE};
+use crate::frameworks::torch::{Torch, compat};
+use crate::heap::reflect::Getter;
+use crate::heap::{Heap, Node, raw};
+
+/// A walk that meets no more nodes than this leaves them as they are.
+const SAFE_NODES: usize = 4096;
+/// Torch numbers nodes as it makes them, so a path has at most this many between two relays.
+const LEG_NODES: u64 = 1024;
+
+/// By a node's address, how many relays hold it.
+fn held() -> MutexGuard<'static, BTreeMap<usize, isize>> {
+    static HELD: Mutex<BTreeMap<usize, isize>> = Mutex::new(BTreeMap::new());
+    HELD.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Takes the relays' references off the counts of the nodes that they hold.
+pub fn corrections(heap: &Heap<'_>) -> Vec<(Node, isize)> {
+    let held = held();
+    if held.is_empty() {
+        return Vec::new();
+    }
+    let nodes = heap.all(NODE).chain(heap.all(FUNCTION));
+    nodes.filter_map(|node| Some((node, -held.get(&heap.object(node).as_ptr().addr())?))).collect()
+}
+
+pub struct Relays<'py> {
+    /// The base of users' own nodes, whose classes may override anything.
+    function: Bound<'py, PyAny>,
+    nodes_seen: Cell<usize>,
+}
+
+impl<'py> Relays<'py> {
+    pub fn if_needed(torch: &Torch<'py>) -> PyResult<Option<Self>> {
+        let function = torch.native.getattr(compat::FUNCTION_BASE)?;
+        Ok(torch.traits.keeps_node_objects.then(|| Self { function, nodes_seen: Cell::new(0) }))
+    }
+
+    pub fn secure(&self, node: &Bound<'py, PyAny>, next: &[Bound<'py, PyAny>]) -> PyResult<()> {
+        if self.nodes_seen.replace(self.nodes_seen.get() + 1) < SAFE_NODES {
+            return Ok(());
+        }
+        let (own_leg, mut beyond) = (self.leg(node)?, Vec::new());
+        for next in next {
+            beyond.extend((self.leg(next)? < own_leg).then(|| next.clone().unbind()));
+        }
+        if beyond.is_empty() {
+            return Ok(());
+        }
+        let metadata = Getter::new(&self.native_class(node)?, "metadata")?.get(node)?;
+        metadata.cast::<PyDict>()?.set_item(intern!(node.py(), "vramreclaim"), Relay::new(beyond))
+    }
+
+    fn leg(&self, node: &Bound<'py, PyAny>) -> PyResult<u64> {
+        let number = self
+            .native_class(node)?
+            .call_method1(intern!(node.py(), compat::SEQUENCE_NUMBER), (node,))?;
+        Ok(number.extract::<u64>()? / LEG_NODES)
+    }
+
+    fn native_class(&self, node: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+        let is_users = raw::is_a(node, self.function.cast()?);
+        Ok(if is_users { self.function.clone() } else { node.get_type().into_any() })
+    }
+}
+
+#[pyclass(frozen, module = "reclaim")]
+struct Relay(Vec<Py<PyAny>>);
+
+impl Relay {
+    fn new(nodes: Vec<Py<PyAny>>) -> Self {
+        nodes.iter().for_each(|node| *held().entry(node.as_ptr().addr()).or_default() += 1);
+        Self(nodes)
+    }
+}
+
+impl Drop for Relay {
+    /// The outermost relay frees what those beneath it hand up.
+    fn drop(&mut self) {
+        thread_local! {
+            static HANDED_UP: RefCell<Option<Vec<Py<PyAny>>>> = const { RefCell::new(None) };
+        }
+        for address in self.0.iter().map(|node| node.as_ptr().addr()) {
+            let mut held = held();
+            if let Some(count @ 2..) = held.remove(&address) {
+                held.insert(address, count - 1);
+            }
+        }
+        let is_outermost = HANDED_UP.with_borrow(Option::is_none);
+        HANDED_UP.with_borrow_mut(|all| all.get_or_insert_default().extend(mem::take(&mut self.0)));
+        if is_outermost {
+            while let Some(node) = HANDED_UP.with_borrow_mut(|all| all.as_mut()?.pop()) {
+                drop(node);
+            }
+            HANDED_UP.set(None);
+        }
+    }
+}

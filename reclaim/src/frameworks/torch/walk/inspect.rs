@@ -1,0 +1,319 @@
+//! The edges that torch keeps in C++: storages, gradients, view bases and the autograd graph.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+
+use itertools::Itertools;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple, PyType};
+use rustc_hash::FxHashMap;
+
+use super::backward_watch::{EngineWatch, another_thread_uses_torch};
+use super::deep_graphs::Relays;
+use crate::base::place::{Offload, Place};
+use crate::frameworks::torch::storage::data_ptr::{Layout, Owner};
+use crate::frameworks::torch::storage::origin::OriginMark;
+use crate::frameworks::torch::{Torch, compat};
+use crate::heap::reflect::{Getter, class_name, imported, own_attribute, type_attribute};
+use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
+
+pub const TENSOR: Kind = "torch tensor";
+/// Torch keeps one Python object for each storage, so that object stands for the buffer.
+pub const STORAGE: Kind = "torch storage";
+pub const MODULE: Kind = "torch module";
+pub const OPTIMIZER: Kind = "torch optimizer";
+pub const CUDA_GRAPH: Kind = "torch CUDA graph";
+pub const NODE: Kind = "torch autograd node";
+pub const FUNCTION: Kind = "torch autograd function";
+
+const SCRIPT: Kind = "torch script module";
+const CHECKPOINT: Kind = "torch checkpoint";
+
+pub static DATA: Link = Link { label: "", native: true };
+pub static GRAD: Link = Link { label: ".grad", native: true };
+pub static GRAPH: Link = Link { label: " -> autograd graph", native: true };
+pub static BASE: Link = Link { label: "._base", native: true };
+static COMPONENT: Link = Link { label: " -> sparse component", native: true };
+pub static UNPACK_HOOK: Link = Link { label: " -> saved-tensor hook", native: false };
+pub static HOOKS: Link = Link { label: " -> gradient hook", native: false };
+static PYTHON: Link = Link { label: "", native: false };
+
+const SPARSE_COMPONENTS: [&str; 7] = [
+    compat::SPARSE_INDICES,
+    compat::SPARSE_VALUES,
+    "crow_indices",
+    "col_indices",
+    "ccol_indices",
+    "row_indices",
+    "values",
+];
+
+pub struct Tensors<'py> {
+    torch: Torch<'py>,
+    patterns: Vec<(Bound<'py, PyType>, Kind)>,
+    storage_device: Getter<'py>,
+    function: Bound<'py, PyAny>,
+    strays_are_unsafe: bool,
+    engine: EngineWatch,
+    relays: Option<Relays<'py>>,
+    layout: Option<&'static Layout>,
+    /// For each type of autograd node, its attributes that hold tensors.
+    saved_names: RefCell<FxHashMap<usize, Rc<[Bound<'py, PyString>]>>>,
+}
+
+impl<'py> Tensors<'py> {
+    pub fn new(py: Python<'py>) -> PyResult<Self> {
+        let torch = Torch::new(py)?;
+        let function = torch.native.getattr(compat::FUNCTION_BASE)?;
+        let classes = [
+            (torch.tensor.clone(), TENSOR),
+            (torch.storage.clone(), STORAGE),
+            (function.clone(), FUNCTION),
+            (torch.native.getattr(compat::NODE_CLASSES)?.getattr(compat::ACCUMULATE_GRAD)?, NODE),
+            (torch.module.getattr("nn")?.getattr("Module")?, MODULE),
+            (torch.module.getattr("optim")?.getattr("Optimizer")?, OPTIMIZER),
+            (torch.module.getattr("cuda")?.getattr("CUDAGraph")?, CUDA_GRAPH),
+        ];
+        let checkpoint = imported(py, "torch.utils.checkpoint")
+            .and_then(|module| own_attribute(&module, compat::CHECKPOINT_FRAME));
+        let in_some_versions =
+            [(torch.native.getattr_opt("ScriptModule")?, SCRIPT), (checkpoint, CHECKPOINT)];
+        Ok(Self {
+            patterns: classes
+                .into_iter()
+                .chain(
+                    in_some_versions.into_iter().filter_map(|(class, kind)| Some((class?, kind))),
+                )
+                .map(|(class, kind)| Ok((class.cast_into()?, kind)))
+                .collect::<PyResult<_>>()?,
+            storage_device: Getter::new(&torch.storage, "device")?,
+            saved_names: RefCell::default(),
+            engine: EngineWatch::default(),
+            relays: Relays::if_needed(&torch)?,
+            strays_are_unsafe: !torch.traits.counts_native_owner && another_thread_uses_torch(py)?,
+            layout: Layout::get(&torch).ok(),
+            function,
+            torch,
+        })
+    }
+
+    fn tensor(&self, tensor: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        let torch = &self.torch;
+        if !self.torch.traits.counts_native_owner {
+            // The collector's list may hand us a tensor whose Python object C++ thinks it owns.
+            torch.call(compat::FIX_WEAKREF, (tensor,))?;
+            raw::instance_dict(tensor)
+                .into_iter()
+                .for_each(|attributes| found.link(attributes.into_any(), &PYTHON));
+        }
+        match torch.call("untyped_storage", (tensor,)) {
+            Ok(storage) => found.link(storage, &DATA),
+            Err(_) => {
+                let parts =
+                    SPARSE_COMPONENTS.iter().filter_map(|name| torch.call(name, (tensor,)).ok());
+                for storage in parts.filter_map(|part| torch.call("untyped_storage", (part,)).ok())
+                {
+                    found.link(storage, &COMPONENT);
+                }
+            }
+        }
+        found.link(torch.get(tensor, compat::VIEW_BASE)?, &BASE);
+        let node = torch.get(tensor, "grad_fn")?;
+        // Reading `.grad` of any other tensor warns.
+        let may_have_grad = node.is_none() || torch.flag(tensor, "retains_grad")?;
+        if may_have_grad && self.engine.is_quiet(tensor.py()) {
+            found.link(torch.get(tensor, "grad")?, &GRAD);
+        }
+        self.hooks(tensor, &node, found)?;
+        found.link(node, &GRAPH);
+        Ok(())
+    }
+
+    /// C++ holds each dict of hooks too: with a leaf itself, and otherwise with the tensor's node.
+    fn hooks(
+        &self,
+        tensor: &Bound<'py, PyAny>,
+        node: &Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()> {
+        if !self.torch.flag(tensor, "requires_grad")? {
+            return Ok(());
+        }
+        let hooks = self.torch.get(tensor, compat::GRADIENT_HOOKS)?;
+        if node.is_none() {
+            found.link(self.torch.get(tensor, compat::ACCUMULATION_HOOKS)?, &HOOKS);
+        } else if !hooks.is_none() {
+            found.link_between(node.clone(), hooks.clone());
+        }
+        found.link(hooks, &HOOKS);
+        Ok(())
+    }
+
+    fn storage(&self, storage: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        let py = storage.py();
+        if !self.torch.traits.counts_native_owner {
+            // While a weak reference lasts, a dead storage's object stays in the collector's list,
+            // and nearly any call on it would free the storage a second time.
+            if self.torch.storage_use_count(storage)? == 0 {
+                return Ok(());
+            }
+            self.torch.storage.call_method1(compat::FIX_WEAKREF, (storage,))?;
+        }
+        let device = self.storage_device.get(storage)?;
+        let place = match device.getattr(intern!(py, "type"))?.cast::<PyString>()?.to_str()? {
+            "cuda" => Place::Gpu(device.getattr(intern!(py, "index"))?.extract()?),
+            "cpu" => Place::Host,
+            _ => return Ok(()),
+        };
+        // A wrapper subclass has a size but no memory.
+        let address = self.torch.address(storage)?;
+        if address != 0 {
+            let mut buffer = Buffer::new(place, address, self.torch.storage_bytes(storage)? as u64);
+            buffer.offload =
+                OriginMark::of(storage).and_then(|it| it.get().state_at(place, address));
+            if buffer.offload == Some(Offload::Spilled) {
+                buffer.place = Place::Host;
+            } else if !self
+                .torch
+                .storage
+                .call_method1(intern!(py, "resizable"), (storage,))?
+                .is_truthy()?
+            {
+                // `torch.load` and `numpy()` also leave a storage that cannot be resized.
+                let owner =
+                    self.layout.filter(|_| place == Place::Host).map(|it| it.owner(storage));
+                buffer.borrowed = owner.transpose()? != Some(Owner::Itself);
+            }
+            found.buffer(buffer);
+        }
+        Ok(())
+    }
+
+    fn node(&self, node: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        self.link_next(node, node.getattr(intern!(node.py(), "next_functions"))?, found)?;
+        for name in self.saved_names(node).iter() {
+            // Some nodes refuse once backward has run, and then hold nothing.
+            if let Ok(saved) = node.getattr(name) {
+                self.link_saved(saved, found);
+            }
+        }
+        Ok(())
+    }
+
+    /// Several Python objects may stand for one script module, so these edges prove no count.
+    fn script(&self, module: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        for table in ["ParameterDict", "BufferDict"] {
+            for entry in self
+                .torch
+                .native
+                .call_method1(table, (module,))?
+                .call_method0("items")?
+                .try_iter()?
+            {
+                found.link(entry?.get_item(1)?, &PYTHON);
+            }
+        }
+        Ok(())
+    }
+
+    /// Newer versions keep a checkpoint's inputs as saved tensors that belong to no node.
+    fn checkpoint(&self, frame: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        let Some(inputs) = own_attribute(frame, "saved_args") else { return Ok(()) };
+        for input in inputs.try_iter()?.flatten().filter(|input| class_name(input) == "SavedTensor")
+        {
+            self.link_saved(input, found);
+        }
+        Ok(())
+    }
+
+    /// The node of a user's `autograd.Function`, whose class may override anything.
+    fn function(&self, node: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        self.link_next(node, Getter::new(&self.function, "next_functions")?.get(node)?, found)?;
+        self.link_saved(Getter::new(&self.function, compat::RAW_SAVED_TENSORS)?.get(node)?, found);
+        Ok(())
+    }
+
+    fn link_next(
+        &self,
+        node: &Bound<'py, PyAny>,
+        edges: Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()> {
+        let next = edges.cast_into::<PyTuple>()?.iter().map(|edge| edge.get_item(0));
+        let next: Vec<_> = next.filter_ok(|next| !next.is_none()).try_collect()?;
+        next.iter().for_each(|next| found.link(next.clone(), &GRAPH));
+        self.relays.as_ref().map_or(Ok(()), |relays| relays.secure(node, &next))
+    }
+
+    /// Reads a saved tensor raw, because unpacking it would run hooks and recompute checkpoints.
+    fn link_saved(&self, saved: Bound<'py, PyAny>, found: &mut Findings<'py>) {
+        let py = saved.py();
+        if let Ok(several) = saved.cast::<PyTuple>() {
+            return several.iter().for_each(|saved| self.link_saved(saved, found));
+        }
+        if raw::is_a(&saved, &self.patterns[0].0) {
+            return found.link(saved, &GRAPH);
+        }
+        if !self.engine.is_quiet(py) {
+            return;
+        }
+        let hook = saved.getattr(intern!(py, "unpack_hook")).ok().filter(|hook| !hook.is_none());
+        if let Ok(data) = saved.getattr(intern!(py, "data")) {
+            found.link(data, if hook.is_some() { &PYTHON } else { &GRAPH });
+        }
+        hook.into_iter().for_each(|hook| found.link(hook, &UNPACK_HOOK));
+    }
+
+    fn saved_names(&self, node: &Bound<'py, PyAny>) -> Rc<[Bound<'py, PyString>]> {
+        let mut known = self.saved_names.borrow_mut();
+        let names = known.entry(node.get_type_ptr().addr()).or_insert_with(|| {
+            let attributes = type_attribute(node.get_type().as_any(), "__dict__")
+                .and_then(|dict| dict.try_iter().ok());
+            let names = attributes
+                .into_iter()
+                .flatten()
+                .filter_map(|name| name.ok()?.cast_into::<PyString>().ok());
+            names
+                .filter(|name| {
+                    name.to_str().is_ok_and(|name| {
+                        name == "variable" || name.starts_with(compat::RAW_SAVED_PREFIX)
+                    })
+                })
+                .collect()
+        });
+        Rc::clone(names)
+    }
+}
+
+impl<'py> Inspector<'py> for Tensors<'py> {
+    fn patterns(&self) -> Vec<(Pattern<'py>, Kind)> {
+        let pattern = |(class, kind): (Bound<'py, PyType>, Kind)| match kind {
+            NODE => (Pattern::Sibling(class), kind),
+            _ => (Pattern::Subclass(class), kind),
+        };
+        self.patterns.iter().cloned().map(pattern).collect()
+    }
+
+    /// Before torch 2.10, such an object may belong to a C++ one that another thread is freeing.
+    fn unsafe_to_pick_up(&self) -> &'static [Kind] {
+        if self.strays_are_unsafe { &[TENSOR, STORAGE] } else { &[] }
+    }
+
+    fn inspect(
+        &self,
+        kind: Kind,
+        object: &Bound<'py, PyAny>,
+        found: &mut Findings<'py>,
+    ) -> PyResult<()> {
+        match kind {
+            TENSOR => self.tensor(object, found),
+            STORAGE => self.storage(object, found),
+            NODE => self.node(object, found),
+            SCRIPT => self.script(object, found),
+            CHECKPOINT => self.checkpoint(object, found),
+            FUNCTION => self.function(object, found),
+            _ => Ok(()),
+        }
+    }
+}

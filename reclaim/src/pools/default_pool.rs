@@ -1,0 +1,50 @@
+//! The driver's default pool. JAX and TensorFlow draw from it once `allow_growth()` has run, and so
+//! does anything that calls `cudaMallocAsync`. They count what they use; this counts the rest.
+
+use pyo3::prelude::*;
+use vramreclaim_platform::cuda::{self, Context, device, pool};
+
+use crate::base::error::to_python;
+use crate::base::notes::Notes;
+use crate::base::place::Place;
+use crate::frameworks::torch::allocator::uses_default_pool;
+use crate::frameworks::{Caution, Framework, Registration};
+use crate::traits::{Gauge, Usage};
+
+struct DriverPool;
+inventory::submit!(Registration(&DriverPool));
+
+impl Framework for DriverPool {
+    fn module(&self) -> &'static str {
+        "reclaim"
+    }
+
+    fn name(&self) -> &'static str {
+        "driver pool"
+    }
+
+    fn is_upstream(&self) -> bool {
+        true
+    }
+
+    fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
+        if uses_default_pool(py)? {
+            return Ok(Vec::new());
+        }
+        let usage = |gpu| {
+            let cached_bytes = pool::unused_in_default(&Context::enter_existing(gpu)?)?;
+            Ok(Usage { place: Place::Gpu(gpu), live_bytes: 0, cached_bytes })
+        };
+        device::in_use().map(usage).collect::<cuda::Result<_>>().map_err(to_python)
+    }
+
+    /// It counts only unused bytes, which a cell's history leaves out.
+    fn gauges(&self, _py: Python<'_>) -> PyResult<Vec<Gauge>> {
+        Ok(Vec::new())
+    }
+
+    fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
+        let trim = |gpu| pool::trim_default(&Context::enter_existing(gpu)?);
+        py.detach(|| device::in_use().try_for_each(trim)).map_err(to_python)
+    }
+}
