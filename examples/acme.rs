@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::{BoxedInspector, Caution, Framework, Notes, Registration, loaded};
+use super::{BoxedInspector, Framework, Hazards, Notes, Registration, loaded};
 use crate::base::place::Place;
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
@@ -20,7 +20,7 @@ impl Framework for Acme {
         Ok(Some(Box::new(Arrays(loaded(py, "acme")?.getattr("Array")?.cast_into()?))))
     }
 
-    fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
+    fn trim(&self, py: Python<'_>, _: &Hazards, _: &mut Notes) -> PyResult<()> {
         loaded(py, "acme")?.call_method0("empty_cache").map(drop)
     }
 }

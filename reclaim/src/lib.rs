@@ -44,11 +44,11 @@ mod _core {
     #[pymodule_export]
     use crate::report::{Allocator, Allocators};
     #[pymodule_export]
-    use crate::report::{Branch, Cell, CellMemory, Growth, History};
+    use crate::report::{Branch, Cell, CellMemory, GrowingCell, History};
     #[pymodule_export]
     use crate::report::{
-        Change, FrameworkUse, GpuStatus, GrowthReport, Holder, Holders, HostStatus, Item, OomNote,
-        OtherProcess, Report, Share, Status, Total,
+        Change, FrameworkUse, GpuStatus, GrowthReport, HolderRow, Holders, HostStatus, Item,
+        OomNote, OtherProcess, Report, Share, Status, Total,
     };
 
     #[pymodule_export]

@@ -12,7 +12,7 @@ use vramreclaim_platform::host::libraries;
 use super::meter::Reading;
 use super::plan::Plan;
 use super::run::Run;
-use crate::base::error::{ReclaimError, guarded, survivable, to_python};
+use crate::base::error::{ReclaimError, catch_panics, split_fatal, to_python};
 use crate::base::gpu::reset;
 use crate::base::place::{MIB, Place};
 use crate::frameworks;
@@ -46,7 +46,7 @@ impl FromPyObject<'_, '_> for GpuIndex {
 #[pyfunction]
 #[pyo3(signature = (device=GpuIndex(0), *, force=false), text_signature = "(device=0, *, force=False)")]
 pub fn close_context(py: Python<'_>, device: GpuIndex, force: bool) -> PyResult<Report> {
-    guarded(|| {
+    catch_panics(|| {
         let GpuIndex(gpu) = device;
         require_context(gpu)?;
         let lost = frameworks_to_lose(py, gpu)?;
@@ -110,7 +110,7 @@ fn frameworks_to_lose(py: Python<'_>, gpu: u32) -> PyResult<Vec<&'static str>> {
     let (mut lost, mut obstacles) = (Vec::new(), Vec::new());
     for framework in frameworks::active(py) {
         let name = framework.name();
-        match survivable(py, framework.has_started_on(py, gpu))? {
+        match split_fatal(py, framework.has_started_on(py, gpu))? {
             Ok(false) => {}
             Ok(true) if framework.may_lose_context() => lost.push(name),
             Ok(true) => obstacles.push(format!("{name} has started on it")),

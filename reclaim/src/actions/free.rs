@@ -6,8 +6,8 @@ use pyo3::prelude::*;
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use super::run::Run;
 use super::track;
-use crate::base::error::{guarded, is_short_of_room};
-use crate::frameworks::{self, Caution};
+use crate::base::error::{catch_panics, is_short_of_room};
+use crate::frameworks::{self, Hazards};
 use crate::notebook::{LAST_TRACEBACK, Notebook, Role};
 use crate::report::Report;
 use crate::survey::{Holder, Survey};
@@ -19,7 +19,7 @@ const MOST_WALKS: usize = 3;
 #[pyfunction]
 #[pyo3(signature = (dry_run=false, compact=false))]
 pub fn free_all(py: Python<'_>, dry_run: bool, compact: bool) -> PyResult<Report> {
-    guarded(|| {
+    catch_panics(|| {
         let mut run = Run::begin(Notebook::current(py)?, dry_run)?;
         if !run.is_halted() {
             let names = track::names(&run.notebook);
@@ -99,7 +99,7 @@ fn compact(run: &mut Run<'_>) -> PyResult<()> {
             continue;
         }
         let survey = run.survey(&[])?;
-        match Caution::of(&survey).graph() {
+        match Hazards::of(&survey).graph() {
             Some(graph) => run.notes.add(format!(
                 "nothing was compacted, because {graph} and may point at those tensors"
             )),

@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::base::error::{guarded, survivable};
+use crate::base::error::{catch_panics, split_fatal};
 use crate::base::gpu;
 use crate::base::notes::Notes;
 use crate::report::GrowthReport;
@@ -28,12 +28,12 @@ fn has_nvidia_gpu() -> bool {
 /// and with it their limits and statistics.
 #[pyfunction]
 pub fn start_on_demand(py: Python<'_>) -> PyResult<()> {
-    guarded(|| {
+    catch_panics(|| {
         if !has_nvidia_gpu() {
             return Ok(());
         }
         for framework in frameworks::all() {
-            if let Ok(Some(settings)) = survivable(py, framework.growth(py))?
+            if let Ok(Some(settings)) = split_fatal(py, framework.growth(py))?
                 && settings.users_choice().is_none()
                 && std::env::var_os(settings.on_demand.0).is_none()
             {
@@ -60,9 +60,9 @@ pub fn stop_on_demand(py: Python<'_>) -> PyResult<()> {
 /// Makes TensorFlow and JAX take GPU memory as they need it, and give it back.
 #[pyfunction]
 pub fn allow_growth(py: Python<'_>) -> PyResult<GrowthReport> {
-    guarded(|| {
+    catch_panics(|| {
         let mut notes = Notes::default();
-        let too_late = traits::hoarders(py, &mut notes)?;
+        let too_late = traits::non_returning(py, &mut notes)?;
         let mut growth = GrowthReport { too_late, ..GrowthReport::default() };
         let environment = environment(py)?;
         let lacks_nvidia_gpu = LazyCell::new(|| !has_nvidia_gpu());
@@ -70,7 +70,7 @@ pub fn allow_growth(py: Python<'_>) -> PyResult<GrowthReport> {
 
         for framework in frameworks::all().filter(|it| !growth.too_late.contains(&it.name())) {
             let name = framework.name();
-            let settings = match survivable(py, framework.growth(py))? {
+            let settings = match split_fatal(py, framework.growth(py))? {
                 Ok(Some(settings)) => settings,
                 Ok(None) => continue,
                 Err(error) => {

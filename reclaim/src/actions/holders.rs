@@ -4,7 +4,7 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 
 use super::plan::WORTH_DROPPING_BYTES;
-use crate::base::error::guarded;
+use crate::base::error::catch_panics;
 use crate::base::notes::Notes;
 use crate::base::place::Amounts;
 use crate::notebook::{Notebook, Target};
@@ -16,7 +16,7 @@ use crate::{frameworks, traits};
 #[pyfunction]
 #[pyo3(signature = (target=None))]
 pub fn holders(py: Python<'_>, target: Option<Bound<'_, PyAny>>) -> PyResult<Holders> {
-    guarded(|| {
+    catch_panics(|| {
         let (notebook, mut notes) = (Notebook::current(py)?, Notes::default());
         let targets = Target::resolve(&notebook, target)?;
         let survey = Survey::take(&notebook, &targets, &mut notes)?;

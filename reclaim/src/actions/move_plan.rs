@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use crate::base::error::ReclaimError;
 use crate::base::place::{Offload, Place};
 use crate::frameworks;
-use crate::frameworks::Caution;
+use crate::frameworks::Hazards;
 use crate::heap::{Buffer, HolderId, Node};
 use crate::notebook::{Role, Target};
 use crate::offload::{Destination, MoveItem, Refusal, Selection};
@@ -140,7 +140,7 @@ fn is_on_a_device(survey: &Survey<'_>, item: &MoveItem) -> bool {
 }
 
 fn require_no_graph(survey: &Survey<'_>) -> PyResult<()> {
-    match Caution::of(survey).graph() {
+    match Hazards::of(survey).graph() {
         None => Ok(()),
         Some(graph) => Err(ReclaimError::new_err(format!(
             "nothing was moved, because {graph} and would go on using the old addresses. Delete the graph \

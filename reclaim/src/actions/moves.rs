@@ -10,7 +10,7 @@ use pyo3::types::PyTuple;
 
 use super::move_plan::{MovePlan, MoveRequest};
 use super::run::Run;
-use crate::base::error::{ReclaimError, guarded};
+use crate::base::error::{ReclaimError, catch_panics};
 use crate::base::place::{Amounts, Offload, Place};
 use crate::base::ram;
 use crate::frameworks;
@@ -39,7 +39,7 @@ pub fn park(
     folder: Option<PathBuf>,
     force: bool,
 ) -> PyResult<Report> {
-    guarded(|| {
+    catch_panics(|| {
         let how = match to.trim().to_lowercase().as_str() {
             "auto" => Move::ParkAnywhere,
             "ram" | "cpu" | "host" => Move::ParkInRam,
@@ -70,14 +70,14 @@ pub fn spill(targets: &Bound<'_, PyTuple>, force: bool) -> PyResult<Report> {
     if targets.is_empty() {
         return Err(PyTypeError::new_err("say what to spill, as in spill(\"optimizer\")"));
     }
-    guarded(|| Move::Spill.carry_out(targets, None, force))
+    catch_panics(|| Move::Spill.carry_out(targets, None, force))
 }
 
 /// Brings parked or spilled memory back to where it was. With no target, all of it.
 #[pyfunction]
 #[pyo3(signature = (*targets, force=false))]
 pub fn restore(targets: &Bound<'_, PyTuple>, force: bool) -> PyResult<Report> {
-    guarded(|| Move::Restore.carry_out(targets, None, force))
+    catch_panics(|| Move::Restore.carry_out(targets, None, force))
 }
 
 impl Move {

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
-use crate::base::error::guarded;
+use crate::base::error::catch_panics;
 use crate::base::notes::Notes;
 use crate::notebook::{Notebook, is_out_of_memory};
 use crate::report::OomNote;
@@ -12,7 +12,7 @@ use crate::survey::Survey;
 /// What to show under the traceback of `error`, if it is an out-of-memory error. Frees nothing.
 #[pyfunction]
 pub fn oom_note(error: &Bound<'_, PyAny>) -> PyResult<Option<OomNote>> {
-    guarded(|| {
+    catch_panics(|| {
         if !is_out_of_memory(error) {
             return Ok(None);
         }

@@ -11,7 +11,7 @@ use crate::base::notes::Notes;
 use crate::base::place::{Amounts, MIB, Place};
 use crate::heap::{Buffer, HolderId, Node};
 use crate::notebook::{LAST_TRACEBACK, Role, Slot};
-use crate::report::{Holder, Item};
+use crate::report::{HolderRow, Item};
 use crate::survey::{Listing, Survey};
 
 /// A hidden reference that keeps less than this alive is worth more than its memory.
@@ -20,7 +20,7 @@ pub const WORTH_DROPPING_BYTES: u64 = MIB;
 pub struct Plan {
     dropping: FixedBitSet,
     /// The buffers that will be gone.
-    doomed: FixedBitSet,
+    freed: FixedBitSet,
     /// By set of holders: the first of them that goes, and whether they all do.
     fates: Vec<(Option<HolderId>, bool)>,
 }
@@ -66,10 +66,10 @@ impl Plan {
             .sets
             .fold((None, true), fate, |a, b| (a.0.into_iter().chain(b.0).min(), a.1 && b.1));
         let mut this =
-            Self { dropping, fates, doomed: FixedBitSet::with_capacity(survey.heap.len()) };
+            Self { dropping, fates, freed: FixedBitSet::with_capacity(survey.heap.len()) };
         for (node, _) in survey.heap.buffers() {
             if this.lets_go_of(survey, node) {
-                this.doom(node);
+                this.mark_freed(node);
             }
         }
         this
@@ -79,24 +79,24 @@ impl Plan {
         self.dropping.contains(id as usize)
     }
 
-    pub fn dooms(&self, buffer: Node) -> bool {
-        self.doomed.contains(buffer as usize)
+    pub fn frees(&self, buffer: Node) -> bool {
+        self.freed.contains(buffer as usize)
     }
 
     /// For a buffer that is taken from under holders that stay.
-    pub fn doom(&mut self, buffer: Node) {
-        self.doomed.insert(buffer as usize);
+    pub fn mark_freed(&mut self, buffer: Node) {
+        self.freed.insert(buffer as usize);
     }
 
     /// For a buffer that something unseen holds.
-    pub fn spare(&mut self, buffer: Node) {
-        self.doomed.remove(buffer as usize);
+    pub fn mark_kept(&mut self, buffer: Node) {
+        self.freed.remove(buffer as usize);
     }
 
     /// A line for each reference that goes. Memory that several kept counts under the first, and
     /// under `otherwise` if none of them did.
     pub fn items(&self, survey: &Survey<'_>, otherwise: &str) -> Vec<Item> {
-        let mut amounts = (survey.heap.buffers().filter(|&(node, _)| self.dooms(node)))
+        let mut amounts = (survey.heap.buffers().filter(|&(node, _)| self.frees(node)))
             .flat_map(|(node, buffer)| {
                 buffer.amounts().map(move |part| (self.first_dropped(survey, node), part))
             })
@@ -114,7 +114,7 @@ impl Plan {
                 freed.iter().chain(nothing).filter(|&(_, bytes)| is_a_reference || bytes >= MIB)
             {
                 let detail = id.filter(|_| name == LAST_TRACEBACK).and_then(|id| {
-                    let path = survey.path(id, &survey.tree(id, place, |node| self.dooms(node)));
+                    let path = survey.path(id, &survey.tree(id, place, |node| self.frees(node)));
                     Some(path.split_once(" -> ")?.1.to_owned())
                 });
                 items.push(Item { name: name.to_owned(), device: place, bytes, detail });
@@ -125,14 +125,14 @@ impl Plan {
 
     /// By its address, the name that `items` counts each buffer under.
     pub fn credits(&self, survey: &Survey<'_>, otherwise: &str) -> FxHashMap<usize, Rc<str>> {
-        let doomed = survey.heap.buffers().filter(|&(node, _)| self.dooms(node));
+        let freed = survey.heap.buffers().filter(|&(node, _)| self.frees(node));
         let mut names = FxHashMap::default();
         let credit = |(node, buffer): (Node, Buffer)| {
             let id = self.first_dropped(survey, node);
             let name = || Rc::from(id.map_or(otherwise, |id| &survey.holder(id).name));
             (buffer.address, Rc::clone(names.entry(id).or_insert_with(name)))
         };
-        doomed.filter(|(_, buffer)| buffer.address != 0).map(credit).collect()
+        freed.filter(|(_, buffer)| buffer.address != 0).map(credit).collect()
     }
 
     fn first_dropped(&self, survey: &Survey<'_>, buffer: Node) -> Option<HolderId> {
@@ -149,8 +149,8 @@ impl Plan {
         &self,
         survey: &Survey<'_>,
         notes: &mut Notes,
-    ) -> PyResult<(Vec<Holder>, Option<String>)> {
-        let survives = |node| !self.dooms(node);
+    ) -> PyResult<(Vec<HolderRow>, Option<String>)> {
+        let survives = |node| !self.frees(node);
         let listing = Listing::new(survey, &survives, |id| !self.drops(id));
         let rows = listing.rows(notes)?;
         let next = listing.next_command(&rows);

@@ -9,7 +9,7 @@ use pyo3::types::PyTuple;
 use super::free::sweep;
 use super::plan::Plan;
 use super::run::Run;
-use crate::base::error::guarded;
+use crate::base::error::catch_panics;
 use crate::base::place::MIB;
 use crate::frameworks;
 use crate::heap::{HolderId, Kind, Node};
@@ -24,7 +24,7 @@ const LISTED_HOLDERS: usize = 4;
 #[pyfunction]
 #[pyo3(signature = (*targets, dry_run=false))]
 pub fn release(targets: &Bound<'_, PyTuple>, dry_run: bool) -> PyResult<Report> {
-    guarded(|| {
+    catch_panics(|| {
         let notebook = Notebook::current(targets.py())?;
         if targets.is_empty() {
             return Err(PyTypeError::new_err(
@@ -85,7 +85,7 @@ impl<'a, 'py> Release<'a, 'py> {
             variables: &self.variables,
             label: &self.label,
             is_held_by_the_call: &|node| {
-                outlives_the_call && self.reach.contains(node as usize) && plan.dooms(node)
+                outlives_the_call && self.reach.contains(node as usize) && plan.frees(node)
             },
         };
         let taken: Vec<Taken<'_>> =
@@ -94,11 +94,11 @@ impl<'a, 'py> Release<'a, 'py> {
         let objects = taken.iter().flat_map(|taken| &taken.objects).copied();
         run.report.affected = survey.variables_holding(objects, |id| !plan.drops(id));
         for taken in &taken {
-            taken.buffers.iter().for_each(|&buffer| plan.doom(buffer));
+            taken.buffers.iter().for_each(|&buffer| plan.mark_freed(buffer));
             for (node, reason) in
                 taken.refusals.iter().unique_by(|it| survey.heap.enclosing(it.0).unwrap_or(it.0))
             {
-                plan.spare(*node);
+                plan.mark_kept(*node);
                 run.report.skip(reason.clone(), survey.heap.enclosing_buffer(*node));
             }
         }
@@ -124,10 +124,10 @@ impl<'a, 'py> Release<'a, 'py> {
         let reach = self.survey.reach(passed.filter_map(|target| heap.node_of(&target.object)));
         for (node, buffer) in heap.buffers() {
             if reach.contains(node as usize)
-                && plan.dooms(node)
+                && plan.frees(node)
                 && !takeable.iter().any(|kind| heap.is(node, kind))
             {
-                plan.spare(node);
+                plan.mark_kept(node);
                 let reason = "this call holds it until it returns: run free_all() now, and next \
                               time pass the name in quotes";
                 report.skip(reason.into(), Some(buffer));
@@ -157,7 +157,7 @@ impl<'a, 'py> Release<'a, 'py> {
         }
 
         let kept_buffers: FixedBitSet = kept.iter().map(|&(node, _)| node as usize).collect();
-        let stays = |node: Node| self.reach.contains(node as usize) && !plan.dooms(node);
+        let stays = |node: Node| self.reach.contains(node as usize) && !plan.frees(node);
         let rest = survey
             .heap
             .buffers()

@@ -13,11 +13,11 @@ use vramreclaim_platform::cuda::{Context, device};
 use super::collect::Collection;
 use super::meter::Reading;
 use super::plan::Plan;
-use super::witnesses::Witnesses;
-use crate::base::error::{is_short_of_room, survivable};
+use super::plan_check::PlanCheck;
+use crate::base::error::{is_short_of_room, split_fatal};
 use crate::base::notes::Notes;
 use crate::base::place::{Amounts, MIB, Place};
-use crate::frameworks::Caution;
+use crate::frameworks::Hazards;
 use crate::notebook::{Notebook, Role, Root, Roots, Slot, Target};
 use crate::report::{Change, Item, Report};
 use crate::survey::{Listing, Survey};
@@ -32,11 +32,11 @@ pub struct Run<'py> {
     pub notes: Notes,
     started: Instant,
     before: Reading,
-    caution: Caution,
+    hazards: Hazards,
     forecast: Amounts,
     /// By address, the line of the report that counts each buffer, until a later walk checks it.
     credited: FxHashMap<usize, Rc<str>>,
-    witnesses: Witnesses<'py>,
+    plan_check: PlanCheck<'py>,
     /// Whether the report's lists are known not to be what happened.
     is_stale: bool,
 }
@@ -49,7 +49,9 @@ impl<'py> Run<'py> {
         let report =
             Report { dry_run, fault: py.detach(|| fatal_fault(&mut notes)), ..Report::default() };
         if !dry_run && report.fault.is_none() {
-            frameworks::ask(py, &mut notes, "empty its caches", |framework| framework.forget(py))?;
+            frameworks::ask(py, &mut notes, "empty its caches", |framework| {
+                framework.drop_caches(py)
+            })?;
         }
         Ok(Self {
             notebook,
@@ -57,10 +59,10 @@ impl<'py> Run<'py> {
             notes,
             started,
             before,
-            caution: Caution { unsurveyed: true, ..Caution::default() },
+            hazards: Hazards { unsurveyed: true, ..Hazards::default() },
             forecast: Amounts::default(),
             credited: FxHashMap::default(),
-            witnesses: Witnesses::default(),
+            plan_check: PlanCheck::default(),
             is_stale: false,
         })
     }
@@ -71,10 +73,10 @@ impl<'py> Run<'py> {
     }
 
     pub fn survey(&mut self, targets: &[Target<'py>]) -> PyResult<Survey<'py>> {
-        let survivors = std::mem::take(&mut self.witnesses).survivors();
+        let survivors = std::mem::take(&mut self.plan_check).survivors();
         let objects = targets.iter().map(|target| &target.object).chain(&survivors).collect_vec();
         let survey = Survey::including(&self.notebook, &objects, &mut self.notes)?;
-        self.caution = Caution::of(&survey);
+        self.hazards = Hazards::of(&survey);
         Ok(survey)
     }
 
@@ -107,7 +109,7 @@ impl<'py> Run<'py> {
         (self.report.held, self.report.next) = plan.remainder(survey, &mut self.notes)?;
         if self.report.dry_run {
             let forecast = |framework: &dyn frameworks::Framework| {
-                framework.forecast(survey, &|node| plan.dooms(node))
+                framework.forecast(survey, &|node| plan.frees(node))
             };
             let forecasts =
                 frameworks::ask(survey.heap.py(), &mut self.notes, "make a forecast", forecast)?;
@@ -169,7 +171,7 @@ impl<'py> Run<'py> {
 
     fn clear(&mut self, slots: impl Iterator<Item = Slot<'py>>) -> PyResult<()> {
         for slot in slots {
-            if let Err(error) = survivable(self.notebook.names.py(), slot.clear())? {
+            if let Err(error) = split_fatal(self.notebook.names.py(), slot.clear())? {
                 self.notes.add(format!("a reference could not be dropped: {error}"));
             }
         }
@@ -182,29 +184,29 @@ impl<'py> Run<'py> {
             return Ok(false);
         }
         let py = self.notebook.names.py();
-        let cuts = frameworks::ask(py, &mut self.notes, "untie its garbage", |framework| {
-            framework.knots(&survey)
+        let cuts = frameworks::ask(py, &mut self.notes, "break reference cycles", |framework| {
+            framework.break_cycles(&survey)
         })?;
         let may_hide =
             frameworks::ask(py, &mut self.notes, "look for native holders", |framework| {
                 framework.may_hide_holders(&survey, &|node| plan.lets_go_of(&survey, node))
             })?;
         let look_again = plan.drops_a_reference(&survey) && may_hide.contains(&true);
-        self.witnesses = Witnesses::new(&survey, &plan);
+        self.plan_check = PlanCheck::new(&survey, &plan);
         let collection = match plan.empties_a_cache(&survey) {
             true => Collection::full(py)?,
             false => Collection::narrowed(py, &plan.suspects(&survey))?,
         };
         self.clear(plan.into_slots(survey).into_iter().chain(cuts.into_iter().flatten()))?;
         collection.run()?;
-        self.is_stale = !self.witnesses.confirm_the_plan();
+        self.is_stale = !self.plan_check.came_true();
         Ok(look_again)
     }
 
     pub fn trim(&mut self) -> PyResult<()> {
         let (py, mut kept) = (self.notebook.names.py(), Notes::default());
         frameworks::ask(py, &mut self.notes, "trim its cache", |framework| {
-            framework.trim(py, &self.caution, &mut kept)
+            framework.trim(py, &self.hazards, &mut kept)
         })?;
         kept.into_lines().into_iter().for_each(|line| self.notes.add(line));
         Ok(())
@@ -212,7 +214,7 @@ impl<'py> Run<'py> {
 
     pub fn finish(mut self) -> PyResult<Report> {
         self.correct_the_report()?;
-        self.witnesses = Witnesses::default();
+        self.plan_check = PlanCheck::default();
         let (py, places) = (self.notebook.names.py(), self.before.places());
         let is_real = !self.report.dry_run && !self.is_halted();
         let after = if is_real {
@@ -220,7 +222,7 @@ impl<'py> Run<'py> {
         } else {
             None
         };
-        let hoarders = traits::hoarders(py, &mut self.notes)?;
+        let non_returning = traits::non_returning(py, &mut self.notes)?;
         let Self { mut report, mut notes, before, .. } = self;
 
         let change = |&place: &Place| match &after {
@@ -238,7 +240,13 @@ impl<'py> Run<'py> {
 
         for &place in places.iter().filter(|place| place.is_gpu()) {
             if let Some(after) = &after {
-                report.overhead.extend(untrimmed_caches(py, after, place, &hoarders, &mut notes)?);
+                report.overhead.extend(untrimmed_caches(
+                    py,
+                    after,
+                    place,
+                    &non_returning,
+                    &mut notes,
+                )?);
             }
             let native_bytes = after.as_ref().unwrap_or(&before).native_bytes(place);
             report.overhead.extend(
@@ -275,12 +283,12 @@ fn untrimmed_caches(
     py: Python<'_>,
     after: &Reading,
     place: Place,
-    hoarders: &[&str],
+    non_returning: &[&str],
     notes: &mut Notes,
 ) -> PyResult<Vec<Item>> {
     let (mut items, mut pinned) = (Vec::new(), 0);
     for &(framework, _, bytes) in after.cached.iter().filter(|cache| cache.1 == place) {
-        match hoarders.contains(&framework) {
+        match non_returning.contains(&framework) {
             true => items.push(Item::new(format!("unused, but kept by {framework}"), place, bytes)),
             false => pinned += bytes,
         }

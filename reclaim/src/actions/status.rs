@@ -5,7 +5,7 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use vramreclaim_platform::host::process;
 
-use crate::base::error::guarded;
+use crate::base::error::catch_panics;
 use crate::base::gpu::Gpu;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
@@ -18,7 +18,7 @@ use crate::traits::Usage;
 /// Where each GPU's memory is, and the host's.
 #[pyfunction]
 pub fn status(py: Python<'_>) -> PyResult<Status> {
-    guarded(|| {
+    catch_panics(|| {
         let mut notes = Notes::default();
         let usages = traits::usages(py, &mut notes)?;
         let gpus = gpu::read_all(&mut notes)

@@ -6,7 +6,7 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::base::error::guarded;
+use crate::base::error::catch_panics;
 use crate::notebook::{Bindings, Notebook, Target};
 
 static TRACKED: Bindings = Bindings::new();
@@ -15,7 +15,7 @@ static TRACKED: Bindings = Bindings::new();
 #[pyfunction]
 #[pyo3(signature = (*targets))]
 pub fn track(targets: &Bound<'_, PyTuple>) -> PyResult<()> {
-    guarded(|| {
+    catch_panics(|| {
         let notebook = Notebook::current(targets.py())?;
         let targets = Target::resolve(&notebook, targets)?;
         if let Some(nameless) = targets.iter().find(|target| target.names.is_empty()) {

@@ -8,7 +8,7 @@ use selection::Choice;
 use vramreclaim_allocator::{Variant, selection};
 
 use super::arguments::{DEFAULT, Name, VramLimit};
-use crate::base::error::{guarded, survivable, to_python};
+use crate::base::error::{catch_panics, split_fatal, to_python};
 use crate::base::notes::Notes;
 use crate::frameworks::cupy::allocator as cupy;
 use crate::frameworks::torch::allocator::{self as torch, is_pluggable, pluggable};
@@ -23,7 +23,7 @@ pub fn use_allocator(
     name: Name,
     vram_limit: Option<VramLimit>,
 ) -> PyResult<Allocators> {
-    guarded(|| {
+    catch_panics(|| {
         let vram_limit = vram_limit.map(|limit| limit.0);
         if vram_limit.is_some() && matches!(name.0, None | Some(Variant::Cpu)) {
             return Err(PyValueError::new_err(
@@ -52,7 +52,7 @@ fn switch_frameworks(py: Python<'_>, choice: Option<Choice>, notes: &mut Notes) 
     if has_torch || !has_cupy {
         torch::prepare(py, choice, notes)?;
     }
-    if has_cupy && let Err(error) = survivable(py, cupy::switch(py, choice.is_some(), notes))? {
+    if has_cupy && let Err(error) = split_fatal(py, cupy::switch(py, choice.is_some(), notes))? {
         notes.add_failure("CuPy", "change its allocator", &error);
     }
     selection::select(choice).map_err(to_python)
@@ -61,7 +61,7 @@ fn switch_frameworks(py: Python<'_>, choice: Option<Choice>, notes: &mut Notes) 
 /// The variants, what each is for, and which this machine supports.
 #[pyfunction]
 pub fn allocators(py: Python<'_>) -> PyResult<Allocators> {
-    guarded(|| {
+    catch_panics(|| {
         let variants = Variant::ALL.map(Some).into_iter().chain([None]).map(|variant| Allocator {
             name: variant.map_or(DEFAULT, Variant::name),
             purpose: purpose(variant),
@@ -93,7 +93,7 @@ pub fn allocator_path(py: Python<'_>, name: Name) -> PyResult<String> {
 #[pyfunction]
 pub fn pluggable_allocator(py: Python<'_>, name: Name) -> PyResult<Bound<'_, PyAny>> {
     let variant = name.require_variant()?;
-    guarded(|| pluggable::create(&torch::import(py)?, variant))
+    catch_panics(|| pluggable::create(&torch::import(py)?, variant))
 }
 
 fn purpose(variant: Option<Variant>) -> &'static str {

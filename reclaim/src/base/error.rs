@@ -15,7 +15,7 @@ pyo3::create_exception!(
 pyo3::create_exception!(reclaim, NoRoomToLook, ReclaimError, "A walk would take too much RAM.");
 
 /// Runs the body of a Python-facing function, so that a bug is an ordinary exception.
-pub fn guarded<T>(body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
+pub fn catch_panics<T>(body: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
     catch_unwind(AssertUnwindSafe(body)).unwrap_or_else(|panic| {
         let cause = (panic.downcast_ref::<String>().map(String::as_str))
             .or(panic.downcast_ref::<&str>().copied())
@@ -30,7 +30,7 @@ pub fn is_short_of_room(py: Python<'_>, error: &PyErr) -> bool {
 }
 
 /// Splits off the errors that a step may survive. Ctrl-C and running out of RAM end the call.
-pub fn survivable<T>(py: Python<'_>, result: PyResult<T>) -> PyResult<PyResult<T>> {
+pub fn split_fatal<T>(py: Python<'_>, result: PyResult<T>) -> PyResult<PyResult<T>> {
     match result {
         Err(error)
             if !error.is_instance_of::<PyException>(py)

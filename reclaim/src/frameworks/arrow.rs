@@ -4,7 +4,7 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::{BoxedInspector, Caution, Framework, Registration, loaded};
+use super::{BoxedInspector, Framework, Hazards, Registration, loaded};
 use crate::base::notes::Notes;
 use crate::base::place::Place;
 use crate::heap::reflect::Getter;
@@ -49,7 +49,7 @@ impl Framework for Arrow {
     }
 
     /// Arrow has an allocator of its own, which `malloc_trim` does not reach.
-    fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
+    fn trim(&self, py: Python<'_>, _: &Hazards, _: &mut Notes) -> PyResult<()> {
         pool(py)?.call_method0("release_unused").map(drop)
     }
 

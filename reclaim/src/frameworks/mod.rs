@@ -20,7 +20,7 @@ use itertools::Itertools;
 use pyo3::exceptions::PyImportError;
 use pyo3::prelude::*;
 
-use crate::base::error::survivable;
+use crate::base::error::split_fatal;
 use crate::base::notes::Notes;
 use crate::base::place::{Amounts, Place};
 use crate::heap::reflect::imported;
@@ -56,7 +56,7 @@ pub trait Framework: Sync {
     }
 
     /// Gives cached memory back. Keep what running work may still point at, and say so in `notes`.
-    fn trim(&self, _py: Python<'_>, _caution: &Caution, _notes: &mut Notes) -> PyResult<()> {
+    fn trim(&self, _py: Python<'_>, _caution: &Hazards, _notes: &mut Notes) -> PyResult<()> {
         Ok(())
     }
 
@@ -66,7 +66,7 @@ pub trait Framework: Sync {
     }
 
     /// Empties native caches that hold objects and cost nothing to refill. Runs before the walk.
-    fn forget(&self, _py: Python<'_>) -> PyResult<()> {
+    fn drop_caches(&self, _py: Python<'_>) -> PyResult<()> {
         Ok(())
     }
 
@@ -87,7 +87,7 @@ pub trait Framework: Sync {
     }
 
     /// The references to cut so that garbage which the collector cannot break up is freed.
-    fn knots<'py>(&self, _survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
+    fn break_cycles<'py>(&self, _survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
         Ok(Vec::new())
     }
 
@@ -132,16 +132,16 @@ pub trait Framework: Sync {
         Ok(Vec::new())
     }
 
-    /// What would go back to the system if the buffers in `doomed` died and `trim` ran.
-    fn forecast(&self, survey: &Survey<'_>, doomed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
+    /// What would go back to the system if the buffers in `freed` died and `trim` ran.
+    fn forecast(&self, survey: &Survey<'_>, freed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
         let cached = self
             .usage(survey.heap.py())?
             .into_iter()
             .map(|usage| (usage.place, usage.cached_bytes));
-        let dying = buffers_of(survey, self.module()).filter(|&(node, _)| doomed(node));
-        let hoards = self.hoards(survey.heap.py())?;
-        let freed = cached.chain(dying.flat_map(|(_, buffer)| buffer.amounts()));
-        Ok(freed.filter(|(place, _)| !(hoards && place.is_gpu())).collect())
+        let dying = buffers_of(survey, self.module()).filter(|&(node, _)| freed(node));
+        let never_returns_memory = self.never_returns_memory(survey.heap.py())?;
+        let returned = cached.chain(dying.flat_map(|(_, buffer)| buffer.amounts()));
+        Ok(returned.filter(|(place, _)| !(never_returns_memory && place.is_gpu())).collect())
     }
 
     /// One line on how this holder could do without its memory.
@@ -160,7 +160,7 @@ pub trait Framework: Sync {
     }
 
     /// Whether it has started on a GPU with an allocator that never gives memory back.
-    fn hoards(&self, _py: Python<'_>) -> PyResult<bool> {
+    fn never_returns_memory(&self, _py: Python<'_>) -> PyResult<bool> {
         Ok(false)
     }
 
@@ -185,7 +185,7 @@ inventory::collect!(Registration);
 
 /// What may still use memory that no object owns.
 #[derive(Default)]
-pub struct Caution {
+pub struct Hazards {
     /// Also if one cannot be ruled out.
     pub captured_graph: bool,
     /// A framework that may have a graph could not be inspected.
@@ -195,7 +195,7 @@ pub struct Caution {
     pub unsurveyed: bool,
 }
 
-impl Caution {
+impl Hazards {
     /// Walks the heap to find out.
     pub fn now(py: Python<'_>) -> PyResult<Self> {
         Ok(Self::of(&Survey::take(&Notebook::current(py)?, &[], &mut Notes::default())?))
@@ -251,7 +251,7 @@ pub fn ask<T>(
 ) -> PyResult<Vec<T>> {
     let mut answers = Vec::new();
     for framework in active(py) {
-        match survivable(py, question(framework))? {
+        match split_fatal(py, question(framework))? {
             Ok(answer) => answers.push(answer),
             Err(error) => notes.add_failure(framework.name(), task, &error),
         }

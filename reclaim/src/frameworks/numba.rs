@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 use vramreclaim_platform::cuda::Context;
 
-use super::{BoxedInspector, Caution, Framework, Registration};
+use super::{BoxedInspector, Framework, Hazards, Registration};
 use crate::base::error::to_python;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
@@ -71,7 +71,7 @@ impl Framework for Numba {
     }
 
     /// Numba puts off its frees until they are many or large.
-    fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
+    fn trim(&self, py: Python<'_>, _: &Hazards, _: &mut Notes) -> PyResult<()> {
         for (gpu, context) in contexts(py)? {
             let _current = Context::enter_existing(gpu).map_err(to_python)?;
             let owners = [field(&context, "memory_manager")?, context];

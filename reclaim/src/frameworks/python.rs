@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 
-use super::{BoxedInspector, Caution, Framework, Registration};
+use super::{BoxedInspector, Framework, Hazards, Registration};
 use crate::base::notes::Notes;
 use crate::base::place::Place;
 use crate::heap::reflect::{imported, own_attribute};
@@ -68,7 +68,7 @@ impl Framework for Interpreter {
         }))
     }
 
-    fn trim(&self, _py: Python<'_>, _caution: &Caution, _notes: &mut Notes) -> PyResult<()> {
+    fn trim(&self, _py: Python<'_>, _caution: &Hazards, _notes: &mut Notes) -> PyResult<()> {
         crate::base::malloc::trim();
         Ok(())
     }

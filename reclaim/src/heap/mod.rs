@@ -111,24 +111,24 @@ impl<'py> Heap<'py> {
     }
 
     /// Whether any path leads from `node` to a buffer. Analyses skip the rest of the heap.
-    pub fn matters(&self, node: Node) -> bool {
+    pub fn reaches_buffer(&self, node: Node) -> bool {
         self.reaches_buffer.contains(node as usize)
     }
 
-    pub fn nodes_that_matter(&self) -> impl Iterator<Item = Node> + '_ {
+    pub fn nodes_reaching_buffers(&self) -> impl Iterator<Item = Node> + '_ {
         self.reaches_buffer.ones().map(|node| node as Node)
     }
 
-    /// The nodes that matter among all that `from` reaches.
+    /// What `from` reaches on the way to buffers.
     pub fn reach(
         &self,
         from: impl IntoIterator<Item = Node>,
         enters: impl Fn(Node) -> bool,
     ) -> FixedBitSet {
-        self.forward.reachable(from.into_iter(), |node| self.matters(node) && enters(node))
+        self.forward.reachable(from.into_iter(), |node| self.reaches_buffer(node) && enters(node))
     }
 
-    /// The objects that `from` does not reach, whether or not they matter.
+    /// The objects that `from` does not reach, whether or not they lead to a buffer.
     pub fn beyond(&self, from: impl Iterator<Item = Node>) -> Vec<&Bound<'py, PyAny>> {
         let reached = self.forward.reachable(from, |_| true);
         reached.zeroes().map(|node| self.object(node as Node)).collect()

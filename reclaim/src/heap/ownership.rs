@@ -25,7 +25,7 @@ impl Ownership {
         private: FixedBitSet,
     ) -> PyResult<Self> {
         let mut starts: FxHashMap<Node, Vec<HolderId>> = FxHashMap::default();
-        for (node, holder) in entries.filter(|&(node, _)| heap.matters(node)) {
+        for (node, holder) in entries.filter(|&(node, _)| heap.reaches_buffer(node)) {
             starts.entry(node).or_default().push(holder);
         }
         let mut this = Self { sets: HolderSets::new(), set_of: vec![NO_ONE; heap.len()], private };
@@ -121,7 +121,7 @@ impl Ownership {
 
     /// Whether a holder's reach goes on along an edge into `node`.
     pub fn enters(&self, heap: &Heap<'_>, node: Node) -> bool {
-        heap.matters(node) && !self.private.contains(node as usize)
+        heap.reaches_buffer(node) && !self.private.contains(node as usize)
     }
 
     fn postorder(

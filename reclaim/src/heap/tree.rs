@@ -30,7 +30,7 @@ impl Tree {
         let mut seen = FixedBitSet::with_capacity(heap.len());
         let mut nodes: Vec<Node> = roots
             .into_iter()
-            .filter(|&root| heap.matters(root) && !seen.put(root as usize))
+            .filter(|&root| heap.reaches_buffer(root) && !seen.put(root as usize))
             .collect();
         let mut parents = vec![0; nodes.len()];
         let mut next = 0;

@@ -11,7 +11,7 @@ use pyo3::types::PyList;
 use super::graph::{Adjacency, Label};
 use super::raw::{Objects, Tag};
 use super::{Findings, Heap, Inspector, Link, Node};
-use crate::base::error::survivable;
+use crate::base::error::split_fatal;
 use crate::notebook::Progress;
 
 /// Nodes traversed together, so that their referents can be fetched ahead of need.
@@ -166,7 +166,7 @@ impl<'py> Walk<'py> {
             py.check_signals()?;
             // What an object refuses to tell shows up later as unexplained memory.
             let outcome = inspector.inspect(kind, self.heap.object(node), &mut found);
-            self.heap.unreadable += usize::from(survivable(py, outcome)?.is_err());
+            self.heap.unreadable += usize::from(split_fatal(py, outcome)?.is_err());
             self.inspected += 1;
             all.dead_ends.extend(mem::take(&mut found.is_dead_end).then_some(node as usize));
             if let Some(buffer) = found.buffer.take() {

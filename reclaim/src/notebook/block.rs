@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 
 use super::bytecode::{Bytecode, Instruction};
 use super::{Notebook, module_of};
-use crate::base::error::survivable;
+use crate::base::error::split_fatal;
 use crate::heap::reflect::{function_name, stack, text};
 
 /// The magics that run their text in the user's namespace.
@@ -85,7 +85,7 @@ impl Block {
             self.globals.extend(instruction.global_assigned());
             self.locals.extend(instruction.locals_assigned());
             if let (Some(shell), Some(source)) = (&notebook.shell, magic_text(&instructions[at..]))
-                && let Ok(code) = survivable(shell.py(), compile(shell, &source))?
+                && let Ok(code) = split_fatal(shell.py(), compile(shell, &source))?
             {
                 self.read(notebook, &Bytecode::of(&code)?, &|_| true)?;
             }

@@ -8,7 +8,7 @@ use crate::base::error::to_python;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
 use crate::frameworks::torch::allocator::uses_default_pool;
-use crate::frameworks::{Caution, Framework, Registration};
+use crate::frameworks::{Framework, Hazards, Registration};
 use crate::traits::{Gauge, Usage};
 
 struct DriverPool;
@@ -43,7 +43,7 @@ impl Framework for DriverPool {
         Ok(Vec::new())
     }
 
-    fn trim(&self, py: Python<'_>, _: &Caution, _: &mut Notes) -> PyResult<()> {
+    fn trim(&self, py: Python<'_>, _: &Hazards, _: &mut Notes) -> PyResult<()> {
         let trim = |gpu| pool::trim_default(&Context::enter_existing(gpu)?);
         py.detach(|| device::in_use().try_for_each(trim)).map_err(to_python)
     }

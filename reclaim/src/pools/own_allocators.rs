@@ -6,7 +6,7 @@ use vramreclaim_platform::cuda::{Code, device};
 
 use crate::base::allocator_libraries::pluggable_allocators;
 use crate::base::notes::Notes;
-use crate::frameworks::{Caution, Framework, Registration};
+use crate::frameworks::{Framework, Hazards, Registration};
 use crate::traits::{Gauge, Usage};
 
 struct Variants;
@@ -50,7 +50,7 @@ impl Framework for Variants {
     }
 
     /// Each trim also retries the segments of any owner that the driver would not take back.
-    fn trim(&self, py: Python<'_>, _: &Caution, notes: &mut Notes) -> PyResult<()> {
+    fn trim(&self, py: Python<'_>, _: &Hazards, notes: &mut Notes) -> PyResult<()> {
         if device::in_use().next().is_none() {
             return Ok(());
         }

@@ -2,7 +2,7 @@
 
 use itertools::Itertools;
 
-use super::Holder;
+use super::HolderRow;
 use super::page::{Page, Row, Tone, size};
 use crate::base::place::{MIB, Place};
 use crate::heap::Buffer;
@@ -42,7 +42,7 @@ data! {
         pub moved: Vec<Item>,
         pub skipped: Vec<Item>,
         pub affected: Vec<String>,
-        pub held: Vec<Holder>,
+        pub held: Vec<HolderRow>,
         pub overhead: Vec<Item>,
         pub fault: Option<String>,
         pub notes: Vec<String>,

@@ -20,7 +20,8 @@ data! {
     }
 
     /// A cell that has left more memory in use on each of its last `runs` runs.
-    pub struct Growth {
+    #[pyo3(name = "Growth")]
+    pub struct GrowingCell {
         pub cell: Option<u64>,
         pub source: String,
         pub device: Place,
@@ -40,18 +41,18 @@ data! {
         pub source: String,
         pub failed: bool,
         pub devices: Vec<CellMemory>,
-        pub growth: Option<Growth>,
+        pub growth: Option<GrowingCell>,
     }
 
     /// The result of `history()`.
     #[derive(Default)]
     pub struct History {
         pub cells: Vec<Cell>,
-        pub growing: Vec<Growth>,
+        pub growing: Vec<GrowingCell>,
         pub notes: Vec<String>,
     }
 }
-parts!(CellMemory, Growth, Cell);
+parts!(CellMemory, GrowingCell, Cell);
 result!(History);
 
 impl CellMemory {
@@ -63,7 +64,7 @@ impl CellMemory {
     }
 }
 
-impl Growth {
+impl GrowingCell {
     fn summary(&self) -> String {
         format!("has grown {} runs in a row ({})", self.runs, self.device)
     }

@@ -23,7 +23,8 @@ data! {
     }
 
     /// One variable, thread, library or hidden reference, in one place.
-    pub struct Holder {
+    #[pyo3(name = "Holder")]
+    pub struct HolderRow {
         pub name: String,
         pub kind: &'static str,
         pub device: Place,
@@ -50,16 +51,16 @@ data! {
     /// The result of `holders()`.
     pub struct Holders {
         pub target: Option<String>,
-        pub holders: Vec<Holder>,
+        pub holders: Vec<HolderRow>,
         pub totals: Vec<Total>,
         pub notes: Vec<String>,
         pub next: Option<String>,
     }
 }
-parts!(Share, Branch, Holder, Total);
+parts!(Share, Branch, HolderRow, Total);
 result!(Holders);
 
-impl Holder {
+impl HolderRow {
     /// Whether `free_all()` may drop it.
     pub fn is_reclaimable(&self) -> bool {
         [Role::Hidden, Role::Garbage].map(Role::name).contains(&self.kind)

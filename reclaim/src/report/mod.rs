@@ -3,9 +3,9 @@
 /// Declares plain data that Python can read field by field.
 macro_rules! data {
     ($($(#[$attribute:meta])* pub struct $name:ident $fields:tt)*) => {$(
-        $(#[$attribute])*
         #[pyo3::pyclass(module = "reclaim", frozen, get_all)]
         #[derive(Clone, Debug, serde::Serialize)]
+        $(#[$attribute])*
         pub struct $name $fields
     )*};
 }
@@ -20,7 +20,7 @@ macro_rules! parts {
             }
 
             fn __repr__(&self, py: pyo3::Python<'_>) -> pyo3::PyResult<String> {
-                Ok(format!("{}({})", stringify!($name), self.to_dict(py)?))
+                Ok(format!("{}({})", <Self as pyo3::PyClass>::NAME, self.to_dict(py)?))
             }
         }
     )*};
@@ -39,11 +39,11 @@ macro_rules! result {
             }
 
             fn __repr__(&self) -> pyo3::PyResult<String> {
-                $crate::base::error::guarded(|| Ok($crate::report::text::render(&self.page())))
+                $crate::base::error::catch_panics(|| Ok($crate::report::text::render(&self.page())))
             }
 
             fn _repr_html_(&self) -> pyo3::PyResult<String> {
-                $crate::base::error::guarded(|| Ok($crate::report::html::render(&self.page())))
+                $crate::base::error::catch_panics(|| Ok($crate::report::html::render(&self.page())))
             }
         }
     };
@@ -63,7 +63,7 @@ pub mod text;
 pub use allocators::{Allocator, Allocators};
 pub use freed::{Change, Item, Report};
 pub use growth::GrowthReport;
-pub use history::{Cell, CellMemory, Growth, History};
-pub use holders::{Branch, Holder, Holders, Share, Total};
+pub use history::{Cell, CellMemory, GrowingCell, History};
+pub use holders::{Branch, HolderRow, Holders, Share, Total};
 pub use oom::OomNote;
 pub use status::{FrameworkUse, GpuStatus, HostStatus, OtherProcess, Status};

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use super::page::{Page, Tone};
-use super::{Holder, Item};
+use super::{HolderRow, Item};
 use crate::base::place::{MIB, Place};
 
 const LISTED: usize = 3;
@@ -13,7 +13,7 @@ data! {
     /// Who holds memory just after an out-of-memory error.
     pub struct OomNote {
         pub reclaimable: Vec<Item>,
-        pub held: Vec<Holder>,
+        pub held: Vec<HolderRow>,
         pub notes: Vec<String>,
         pub next: String,
     }
@@ -23,7 +23,7 @@ result!(OomNote);
 impl OomNote {
     pub fn new(
         mut reclaimable: Vec<Item>,
-        mut held: Vec<Holder>,
+        mut held: Vec<HolderRow>,
         release_command: Option<String>,
         could_spill: bool,
     ) -> Self {

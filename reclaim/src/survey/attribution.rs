@@ -16,7 +16,7 @@ pub fn attribute<'py>(
     is_after_cell: bool,
 ) -> pyo3::PyResult<Ownership> {
     holders.retain(|holder| {
-        holder.role != Role::Library || holder.nodes().any(|node| heap.matters(node))
+        holder.role != Role::Library || holder.nodes().any(|node| heap.reaches_buffer(node))
     });
 
     let mut private = FixedBitSet::with_capacity(heap.len());
@@ -41,7 +41,7 @@ pub fn attribute<'py>(
     let unowned =
         |ownership: &Ownership, node: Node| !ownership.is_held(node) && !heap.is_boundary(node);
     let mut native = Holder::new(Role::Native, "native code");
-    for node in heap.nodes_that_matter().filter(|&node| {
+    for node in heap.nodes_reaching_buffers().filter(|&node| {
         unowned(&ownership, node)
             && heap.unseen_references(node) + corrections.get(&node).unwrap_or(&0) > 0
     }) {
@@ -51,7 +51,7 @@ pub fn attribute<'py>(
     holders.push(native);
 
     let garbage: Vec<Node> =
-        heap.nodes_that_matter().filter(|&node| unowned(&ownership, node)).collect();
+        heap.nodes_reaching_buffers().filter(|&node| unowned(&ownership, node)).collect();
     ownership.claim_rest(heap, garbage.into_iter(), holders.len() as HolderId);
     holders.push(Holder::new(Role::Garbage, "garbage in reference cycles"));
     Ok(ownership)
@@ -71,7 +71,7 @@ fn definitions(heap: &Heap<'_>, module: &mut Holder<'_>) -> Vec<Node> {
     let members: Vec<Node> = globals
         .flat_map(|node| heap.children(node))
         .copied()
-        .filter(|&node| heap.matters(node))
+        .filter(|&node| heap.reaches_buffer(node))
         .collect();
     let mut found = Vec::new();
     for node in members {

@@ -31,7 +31,7 @@ const RANDOM_PREFIXES: [&str; 9] = [
 /// A holder for each such cache that leads to memory. It stays unless it proves to be stateless.
 pub fn of_modules<'py>(heap: &Heap<'py>, holders: &[Holder<'py>]) -> Vec<Holder<'py>> {
     let mut reach_by_module: FxHashMap<String, Option<FixedBitSet>> = FxHashMap::default();
-    let caches = heap.all(MEMOISED).filter(|&node| heap.matters(node)).filter_map(|node| {
+    let caches = heap.all(MEMOISED).filter(|&node| heap.reaches_buffer(node)).filter_map(|node| {
         let function = heap.object(node);
         let module = attribute_text(function, "__module__")?;
         // A user who memoises a library's function gets the same `__module__`, but the library
@@ -76,7 +76,7 @@ pub fn is_stateless(survey: &Survey<'_>, cache: Node) -> PyResult<bool> {
         survey.held_by(|it| matches!(it.role, Role::Variable | Role::Caller | Role::Thread { .. }));
     let is_in_use = |result| survey.reach([result]).ones().any(|node| is_used(node as Node));
     let nodes = results.iter().filter_map(|result| survey.heap.node_of(result));
-    let mut in_use = nodes.filter(|&node| survey.heap.matters(node)).map(is_in_use);
+    let mut in_use = nodes.filter(|&node| survey.heap.reaches_buffer(node)).map(is_in_use);
     Ok(results.iter().all(is_constant) && in_use.all_equal())
 }
 

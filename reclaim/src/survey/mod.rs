@@ -206,7 +206,7 @@ impl<'py> Survey<'py> {
     pub fn holds_memory(&self, target: &Target<'py>) -> bool {
         self.heap
             .node_of(&target.object)
-            .is_some_and(|node| self.heap.matters(node) && !self.heap.is_boundary(node))
+            .is_some_and(|node| self.heap.reaches_buffer(node) && !self.heap.is_boundary(node))
     }
 
     /// An object that holds nothing may be shared by chance, as `()` is, so it names no variable.

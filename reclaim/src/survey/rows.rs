@@ -13,7 +13,7 @@ use crate::base::place::{MIB, Place};
 use crate::frameworks;
 use crate::heap::{HolderId, Node, Tree, branches, describe};
 use crate::notebook::Role;
-use crate::report::{Branch, Holder, Share};
+use crate::report::{Branch, HolderRow, Share};
 
 /// Each path costs a search from its holder, so only the largest holders get one.
 const ROWS_WITH_PATHS: usize = 20;
@@ -104,7 +104,7 @@ impl<'a, 'py> Listing<'a, 'py> {
     }
 
     /// One row for each holder and place: GPUs first, then the largest first.
-    pub fn rows(&self, notes: &mut Notes) -> PyResult<Vec<Holder>> {
+    pub fn rows(&self, notes: &mut Notes) -> PyResult<Vec<HolderRow>> {
         let totals = self.totals();
         // Libraries keep hundreds of small constant arrays.
         let is_notable = |id, bytes| bytes >= MIB || self.survey.holder(id).role == Role::Variable;
@@ -116,7 +116,7 @@ impl<'a, 'py> Listing<'a, 'py> {
         let mut rows = Vec::new();
         for ((id, place), (bytes, alone_bytes)) in ranked {
             let holder = self.survey.holder(id);
-            let mut row = Holder {
+            let mut row = HolderRow {
                 name: holder.name.clone(),
                 kind: holder.role.name(),
                 device: place,
@@ -138,7 +138,7 @@ impl<'a, 'py> Listing<'a, 'py> {
     }
 
     /// The command that frees the most: the top variable, with those it shares most of it with.
-    pub fn next_command(&self, rows: &[Holder]) -> Option<String> {
+    pub fn next_command(&self, rows: &[HolderRow]) -> Option<String> {
         let scarcest = rows.first()?.device.is_gpu();
         let candidates = || {
             rows.iter().filter(|row| {
@@ -170,7 +170,7 @@ impl<'a, 'py> Listing<'a, 'py> {
         weights.map(|(&bytes, is_in)| if is_in { bytes } else { 0 }).collect()
     }
 
-    fn explain(&self, id: HolderId, row: &mut Holder, notes: &mut Notes) -> PyResult<()> {
+    fn explain(&self, id: HolderId, row: &mut HolderRow, notes: &mut Notes) -> PyResult<()> {
         let (survey, place) = (self.survey, row.device);
         let shared = survey.ownership.sets.totals(survey.holders.len(), self.shares(&[id], place));
         let is_other = |other: HolderId| {

@@ -34,7 +34,7 @@ impl Survey<'_> {
                 .nodes()
                 .chain(thread.mentions.iter().copied())
                 .any(|node| modules.contains(&node))
-                || self.touched_by(thread).ones().any(|node| self.heap.matters(node as Node))
+                || self.touched_by(thread).ones().any(|node| self.heap.reaches_buffer(node as Node))
         })
     }
 

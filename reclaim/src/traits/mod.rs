@@ -6,4 +6,4 @@ mod startup;
 
 pub use mover::{Contents, Mover, ReleaseRequest, Releaser, Selected, Taken};
 pub use pool::{Gauge, Overhead, Usage, usages};
-pub use startup::{GrowthSettings, Setting, hoarders};
+pub use startup::{GrowthSettings, Setting, non_returning};

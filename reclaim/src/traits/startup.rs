@@ -47,9 +47,9 @@ impl GrowthSettings {
 }
 
 /// The names of the frameworks that will not give their GPU memory back. Each gets a note.
-pub fn hoarders(py: Python<'_>, notes: &mut Notes) -> PyResult<Vec<&'static str>> {
+pub fn non_returning(py: Python<'_>, notes: &mut Notes) -> PyResult<Vec<&'static str>> {
     let explain = |framework: &'static dyn Framework| {
-        if !framework.hoards(py)? {
+        if !framework.never_returns_memory(py)? {
             return Ok(None);
         }
         let name = framework.name();

@@ -1,4 +1,4 @@
-//! Finds the holder that grew. Each census is a walk of the heap, so they are rare.
+//! Finds the holder that grew. Each snapshot is a walk of the heap, so they are rare.
 
 use pyo3::prelude::*;
 
@@ -6,12 +6,12 @@ use super::log::Streak;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
 use crate::notebook::Notebook;
-use crate::report::{Growth, Holder};
+use crate::report::{GrowingCell, HolderRow};
 use crate::survey::{Listing, Survey};
 
-pub struct Census(Vec<Holder>);
+pub struct HolderSnapshot(Vec<HolderRow>);
 
-impl Census {
+impl HolderSnapshot {
     pub fn take(py: Python<'_>) -> PyResult<Self> {
         let mut notes = Notes::default();
         let survey = Survey::after_cell(&Notebook::current(py)?, &mut notes)?;
@@ -19,8 +19,8 @@ impl Census {
     }
 
     /// The holder that gained the most since `before`, if that is a fair part of `growth_bytes`.
-    pub fn grown_since(&self, before: &Self, place: Place, growth_bytes: u64) -> Option<Holder> {
-        let gain = |holder: &Holder| {
+    pub fn grown_since(&self, before: &Self, place: Place, growth_bytes: u64) -> Option<HolderRow> {
+        let gain = |holder: &HolderRow| {
             let earlier = before.named(place, &holder.name);
             holder.bytes.saturating_sub(earlier.map_or(0, |earlier| earlier.bytes))
         };
@@ -29,7 +29,7 @@ impl Census {
     }
 
     /// Brings the path to a measured holder up to date, or guesses a holder where none was.
-    pub fn explain(&self, growth: &mut Growth, streak: &Streak) {
+    pub fn explain(&self, growth: &mut GrowingCell, streak: &Streak) {
         let found = match growth.holder_is_measured {
             true => growth.holder.as_ref().and_then(|name| self.named(streak.place, name)),
             false => self
@@ -44,23 +44,23 @@ impl Census {
 
     /// The holder whose size is nearest to what the cell has added. The first run also builds
     /// things, so it counts as one more like the last.
-    fn likeliest(&self, streak: &Streak) -> Option<&Holder> {
+    fn likeliest(&self, streak: &Streak) -> Option<&HolderRow> {
         let added_bytes = streak.rerun_bytes + streak.last_bytes;
         let large_enough =
             self.at(streak.place).filter(|holder| holder.bytes * 2 >= streak.rerun_bytes);
         large_enough.min_by_key(|holder| holder.bytes.abs_diff(added_bytes))
     }
 
-    fn named(&self, place: Place, name: &str) -> Option<&Holder> {
+    fn named(&self, place: Place, name: &str) -> Option<&HolderRow> {
         self.at(place).find(|holder| holder.name == name)
     }
 
-    fn at(&self, place: Place) -> impl Iterator<Item = &Holder> {
+    fn at(&self, place: Place) -> impl Iterator<Item = &HolderRow> {
         self.0.iter().filter(move |holder| holder.device == place)
     }
 }
 
-fn advised(holder: &Holder) -> Holder {
+fn advised(holder: &HolderRow) -> HolderRow {
     let free = holder.is_reclaimable().then(|| "%vram free gives it back".into());
-    Holder { advice: holder.advice.clone().or(free), ..holder.clone() }
+    HolderRow { advice: holder.advice.clone().or(free), ..holder.clone() }
 }

@@ -6,7 +6,7 @@ use std::hash::BuildHasher;
 use rustc_hash::FxBuildHasher;
 
 use crate::base::place::{MIB, Place};
-use crate::report::{Cell, CellMemory, Growth, Holder};
+use crate::report::{Cell, CellMemory, GrowingCell, HolderRow};
 
 const KEPT_CELLS: usize = 1000;
 const SOURCE_CHARS: usize = 60;
@@ -44,27 +44,27 @@ pub struct Streak {
     /// What all the runs but the first have added.
     pub rerun_bytes: u64,
     /// The inner `None` is a search that found nothing.
-    measured_holder: Option<Option<Holder>>,
+    measured_holder: Option<Option<HolderRow>>,
     is_just_measured: bool,
 }
 
 impl Streak {
-    pub fn blame(&mut self, holder: Option<Holder>) {
+    pub fn blame(&mut self, holder: Option<HolderRow>) {
         (self.measured_holder, self.is_just_measured) = (Some(holder), true);
     }
 }
 
-pub struct Run {
+pub struct CellRun {
     identity: Identity,
     cell: Cell,
     pub streak: Option<Streak>,
 }
 
-impl Run {
-    pub fn growth(&self) -> Option<Growth> {
+impl CellRun {
+    pub fn growth(&self) -> Option<GrowingCell> {
         let streak = self.streak.as_ref().filter(|streak| streak.runs >= RUNS_OF_A_LEAK)?;
         let holder = streak.measured_holder.as_ref().and_then(Option::as_ref);
-        Some(Growth {
+        Some(GrowingCell {
             cell: self.cell.number,
             source: self.cell.source.clone(),
             device: streak.place,
@@ -84,7 +84,7 @@ impl Run {
 }
 
 #[derive(Default)]
-pub struct Log(VecDeque<Run>);
+pub struct Log(VecDeque<CellRun>);
 
 impl Log {
     /// Whether one more run like the last would make this cell a leak with no known holder.
@@ -99,7 +99,7 @@ impl Log {
     }
 
     /// How `cell` continues the runs before it. It is not recorded until it is pushed.
-    pub fn judge(&self, identity: Identity, cell: Cell) -> Run {
+    pub fn judge(&self, identity: Identity, cell: Cell) -> CellRun {
         let has_gpu = cell.devices.iter().any(|memory| memory.device.is_gpu());
         let streak = |memory: &CellMemory| {
             let place = memory.device;
@@ -135,10 +135,10 @@ impl Log {
         };
         // The longest streak and, among equals, the scarcest place.
         let streak = cell.devices.iter().rev().filter_map(streak).max_by_key(|streak| streak.runs);
-        Run { identity, cell, streak }
+        CellRun { identity, cell, streak }
     }
 
-    pub fn push(&mut self, run: Run) {
+    pub fn push(&mut self, run: CellRun) {
         if self.0.len() == KEPT_CELLS {
             self.0.pop_front();
         }
@@ -146,18 +146,19 @@ impl Log {
     }
 
     pub fn cells(&self) -> Vec<Cell> {
-        self.0.iter().map(Run::to_cell).collect()
+        self.0.iter().map(CellRun::to_cell).collect()
     }
 
     /// The cells whose latest run still grew.
-    pub fn growing(&self) -> Vec<(Growth, Streak)> {
-        let is_latest =
-            |run: &&Run| self.previous(run.identity).is_some_and(|last| std::ptr::eq(last, *run));
+    pub fn growing(&self) -> Vec<(GrowingCell, Streak)> {
+        let is_latest = |run: &&CellRun| {
+            self.previous(run.identity).is_some_and(|last| std::ptr::eq(last, *run))
+        };
         let latest = self.0.iter().filter(is_latest);
         latest.filter_map(|run| run.growth().zip(run.streak.clone())).collect()
     }
 
-    fn previous(&self, identity: Identity) -> Option<&Run> {
+    fn previous(&self, identity: Identity) -> Option<&CellRun> {
         self.0.iter().rev().find(|run| run.identity.matches(identity))
     }
 }

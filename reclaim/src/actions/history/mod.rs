@@ -9,13 +9,13 @@ mod sample;
 
 use std::sync::{Mutex, PoisonError};
 
-use holder_snapshot::Census;
+use holder_snapshot::HolderSnapshot;
 use log::{Identity, Log, first_line};
 use pyo3::intern;
 use pyo3::prelude::*;
 use sample::Sample;
 
-use crate::base::error::{guarded, survivable};
+use crate::base::error::{catch_panics, split_fatal};
 use crate::heap::reflect::{own_attribute, text};
 use crate::report::{Cell, History};
 
@@ -26,7 +26,7 @@ struct Recorder {
     /// More than one inside a magic that runs cells itself, such as `%%capture`.
     depth: u32,
     before: Sample,
-    census_before: Option<Census>,
+    holders_before: Option<HolderSnapshot>,
 }
 
 static RECORDER: Mutex<Option<Recorder>> = Mutex::new(None);
@@ -39,7 +39,7 @@ fn with_recorder<T>(step: impl FnOnce(&mut Recorder) -> T) -> Option<T> {
 
 #[pyfunction]
 pub fn start_recording(py: Python<'_>) -> PyResult<()> {
-    let recorder = Recorder { before: guarded(|| Sample::take(py))?, ..Recorder::default() };
+    let recorder = Recorder { before: catch_panics(|| Sample::take(py))?, ..Recorder::default() };
     *RECORDER.lock().unwrap_or_else(PoisonError::into_inner) = Some(recorder);
     Ok(())
 }
@@ -57,7 +57,7 @@ pub fn watch(on: bool) {
 /// `info` is IPython's `ExecutionInfo`.
 #[pyfunction]
 pub fn before_cell(info: &Bound<'_, PyAny>) -> PyResult<()> {
-    guarded(|| {
+    catch_panics(|| {
         let py = info.py();
         let is_typed = info.getattr(intern!(py, "store_history"))?.is_truthy()?;
         let (_, identity) = identify(info)?;
@@ -66,9 +66,11 @@ pub fn before_cell(info: &Bound<'_, PyAny>) -> PyResult<()> {
             recorder.depth == 1 && recorder.watching && recorder.log.is_suspect(identity)
         });
         if is_suspect == Some(true) {
-            let census = survivable(py, Census::take(py))?.ok();
+            let snapshot = split_fatal(py, HolderSnapshot::take(py))?.ok();
             let sample = Sample::take(py)?;
-            with_recorder(|recorder| (recorder.census_before, recorder.before) = (census, sample));
+            with_recorder(|recorder| {
+                (recorder.holders_before, recorder.before) = (snapshot, sample)
+            });
         }
         Ok(())
     })
@@ -77,7 +79,7 @@ pub fn before_cell(info: &Bound<'_, PyAny>) -> PyResult<()> {
 /// Records the cell of IPython's `ExecutionResult`. While watching, returns the line to show.
 #[pyfunction]
 pub fn after_cell(result: &Bound<'_, PyAny>) -> PyResult<Option<String>> {
-    guarded(|| {
+    catch_panics(|| {
         let py = result.py();
         crate::actions::track::review(py)?;
         let (source, identity) = identify(&result.getattr(intern!(py, "info"))?)?;
@@ -93,19 +95,19 @@ pub fn after_cell(result: &Bound<'_, PyAny>) -> PyResult<Option<String>> {
         let number = result.getattr(intern!(py, "execution_count"))?.extract()?;
         let failed = !result.getattr(intern!(py, "success"))?.is_truthy()?;
         let sample = Sample::take(py)?;
-        let Some((mut run, census_before)) = with_recorder(|recorder| {
+        let Some((mut run, holders_before)) = with_recorder(|recorder| {
             let devices = sample.since(&recorder.before);
             recorder.before = sample;
             let cell = Cell { number, source: first_line(&source), failed, devices, growth: None };
-            (recorder.log.judge(identity, cell), recorder.census_before.take())
+            (recorder.log.judge(identity, cell), recorder.holders_before.take())
         }) else {
             return Ok(None);
         };
 
         if let (Some(before), Some(_), Some(streak)) =
-            (census_before, run.growth(), &mut run.streak)
+            (holders_before, run.growth(), &mut run.streak)
         {
-            if let Ok(after) = survivable(py, Census::take(py))? {
+            if let Ok(after) = split_fatal(py, HolderSnapshot::take(py))? {
                 streak.blame(after.grown_since(&before, streak.place, streak.last_bytes));
             }
             // The walk's own memory is no part of the next cell.
@@ -131,7 +133,7 @@ fn identify(info: &Bound<'_, PyAny>) -> PyResult<(String, Identity)> {
 /// Memory after each cell since the extension was loaded, and the cells that keep growing.
 #[pyfunction]
 pub fn history(py: Python<'_>) -> PyResult<History> {
-    guarded(|| {
+    catch_panics(|| {
         let Some((cells, mut growing)) =
             with_recorder(|recorder| (recorder.log.cells(), recorder.log.growing()))
         else {
@@ -139,8 +141,8 @@ pub fn history(py: Python<'_>) -> PyResult<History> {
             return Ok(History { notes: vec![note.into()], ..History::default() });
         };
         if !growing.is_empty() {
-            let census = Census::take(py)?;
-            growing.iter_mut().for_each(|(growth, streak)| census.explain(growth, streak));
+            let snapshot = HolderSnapshot::take(py)?;
+            growing.iter_mut().for_each(|(growth, streak)| snapshot.explain(growth, streak));
         }
         let growing = growing.into_iter().map(|(growth, _)| growth).collect();
         Ok(History { cells, growing, notes: Vec::new() })

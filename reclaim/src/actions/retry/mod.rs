@@ -13,7 +13,7 @@ use pyo3::{PyTraverseError, PyVisit};
 use super::collect::Collection;
 use super::free::sweep;
 use super::run::Run;
-use crate::base::error::{ReclaimError, guarded, survivable};
+use crate::base::error::{ReclaimError, catch_panics, split_fatal};
 use crate::heap::reflect::text;
 use crate::notebook::{Notebook, is_out_of_memory};
 
@@ -135,7 +135,7 @@ impl Retrying {
             if size <= *floor && !may_sweep {
                 return Err(error);
             }
-            if let Some(input) = guarded(|| inputs.used_up())? {
+            if let Some(input) = catch_panics(|| inputs.used_up())? {
                 let refusal = ReclaimError::new_err(format!(
                     "out of memory at {parameter}={size}, and not tried again: the failed attempt \
                      may have used up part of {input}, and those items would be lost. Pass a list \
@@ -146,7 +146,7 @@ impl Retrying {
             }
             // The error's frames are all that still holds the failed attempt.
             let last_error = (size <= *floor).then_some(error);
-            let dropped = guarded(|| make_room(py, may_sweep))?;
+            let dropped = catch_panics(|| make_room(py, may_sweep))?;
             has_swept = true;
             let failure = format!("Out of memory at {parameter}={size}");
             let remedy = match (dropped, last_error) {
@@ -220,7 +220,7 @@ fn make_room(py: Python<'_>, may_sweep: bool) -> PyResult<Option<String>> {
     let mut run = Run::begin(Notebook::current(py)?, false)?;
     if may_sweep && !run.is_halted() {
         // With no room for a walk, a smaller batch is still worth trying.
-        _ = survivable(py, sweep(&mut run, &|_| false, false))?;
+        _ = split_fatal(py, sweep(&mut run, &|_| false, false))?;
     }
     run.trim()?;
     let names = run.report.dropped.iter().map(|item| item.name.as_str()).unique().collect_vec();

@@ -1,18 +1,18 @@
 //! `with scope():` deletes the variables that its block creates and that hold memory.
 
-mod verdict;
+mod deletions;
 
 use std::collections::BTreeSet;
 
+use deletions::{Deletions, Origin, Variable};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyString, PyTuple};
 use rustc_hash::FxHashSet;
-use verdict::{Origin, Variable, Verdict};
 
 use super::free::sweep;
 use super::run::Run;
-use crate::base::error::guarded;
+use crate::base::error::catch_panics;
 use crate::heap::reflect::{stack, text};
 use crate::notebook::{
     Bindings, Block, Deletion, LAST_TRACEBACK, Notebook, Role, Target, bound_locals, delete_locals,
@@ -62,7 +62,7 @@ impl Scope {
     }
 
     fn __enter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
-        guarded(|| {
+        catch_panics(|| {
             let py = this.py();
             let cell: Vec<_> =
                 this.try_borrow()?.cell.iter().map(|part| part.bind(py).clone()).collect();
@@ -79,7 +79,7 @@ impl Scope {
         _error: &Bound<'_, PyAny>,
         _traceback: &Bound<'_, PyAny>,
     ) -> PyResult<()> {
-        guarded(|| {
+        catch_panics(|| {
             let Some(entry) = this.try_borrow_mut()?.entries.pop() else { return Ok(()) };
             let keep = this.try_borrow()?.keep.clone();
             let exit = Exit::new(this.py(), entry)?;
@@ -194,8 +194,8 @@ impl<'py> Exit<'py> {
         let mut variables = self.globals();
         variables.extend(self.locals()?);
         variables.retain(|variable| !keep.contains(&variable.name));
-        let Verdict { globals, locals } =
-            Verdict::reach(&mut run, &self.entry.block, self.frame.as_ref(), variables, kept)?;
+        let Deletions { globals, locals } =
+            Deletions::decide(&mut run, &self.entry.block, self.frame.as_ref(), variables, kept)?;
 
         if let Some(frame) = &self.frame
             && delete_locals(frame, &locals)? == Deletion::OnReturn

@@ -11,7 +11,7 @@ use vramreclaim_platform::cuda::{Context, DeviceId};
 
 use super::CuPy;
 use crate::base::notes::Notes;
-use crate::frameworks::{Caution, Framework, loaded};
+use crate::frameworks::{Framework, Hazards, loaded};
 
 const MEMORY: &str = "cupy.cuda.memory";
 
@@ -43,7 +43,7 @@ pub fn switch(py: Python<'_>, to_ours: bool, notes: &mut Notes) -> PyResult<()> 
         return Ok(());
     }
     // Otherwise the next arrays would come from cached blocks of the allocator before.
-    CuPy.trim(py, &Caution::now(py)?, notes)?;
+    CuPy.trim(py, &Hazards::now(py)?, notes)?;
     memory.call_method1("set_allocator", (if to_ours { ours } else { default },)).map(drop)
 }
 

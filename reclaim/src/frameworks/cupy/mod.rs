@@ -11,7 +11,7 @@ use pyo3::types::{PyDict, PyTuple, PyType};
 use vramreclaim_platform::cuda::Context;
 
 use super::cupy::allocator as hook;
-use super::{BoxedInspector, Caution, Framework, Registration, loaded};
+use super::{BoxedInspector, Framework, Hazards, Registration, loaded};
 use crate::base::error::to_python;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
@@ -76,10 +76,10 @@ impl Framework for CuPy {
         Ok(totals.into_iter().flat_map(by_place).collect())
     }
 
-    fn trim(&self, py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {
+    fn trim(&self, py: Python<'_>, hazards: &Hazards, notes: &mut Notes) -> PyResult<()> {
         // A graph's temporaries go back to the pool, and each launch still writes to them.
-        if caution.captured_graph || caution.unsurveyed {
-            if caution.captured_graph && !self.usage(py)?.is_empty() {
+        if hazards.captured_graph || hazards.unsurveyed {
+            if hazards.captured_graph && !self.usage(py)?.is_empty() {
                 notes.add("CuPy's cache was kept, because a live CUDA graph may point into it");
             }
             return Ok(());
@@ -90,12 +90,12 @@ impl Framework for CuPy {
     }
 
     /// FFT plans hold their work areas, which are as large as the arrays that they transformed.
-    fn forget(&self, py: Python<'_>) -> PyResult<()> {
+    fn drop_caches(&self, py: Python<'_>) -> PyResult<()> {
         let Some(plans) = imported(py, "cupy.fft._cache") else { return Ok(()) };
         in_each_used_pool(py, |_| {
             let cache = plans.call_method0("get_plan_cache")?;
             let has_plans = cache.call_method0("get_curr_size")?.is_truthy()?;
-            if has_plans && !Caution::now(py)?.captured_graph {
+            if has_plans && !Hazards::now(py)?.captured_graph {
                 cache.call_method0("clear")?;
             }
             Ok(())

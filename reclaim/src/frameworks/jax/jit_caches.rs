@@ -148,7 +148,7 @@ fn dead_in<'py>(
     let (mut pending, mut seen, mut dead) = (vec![key.clone()], FxHashSet::default(), Vec::new());
     while let Some(object) = pending.pop() {
         let node = heap.node_of(&object);
-        if node.is_some_and(|node| !heap.matters(node) || heap.is_boundary(node))
+        if node.is_some_and(|node| !heap.reaches_buffer(node) || heap.is_boundary(node))
             || object.is_instance_of::<PyType>()
             || !seen.insert(object.as_ptr())
         {

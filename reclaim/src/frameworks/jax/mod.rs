@@ -48,7 +48,7 @@ impl Framework for Jax {
         Ok(gpus(py)?.into_iter().map(usage).collect())
     }
 
-    fn hoards(&self, py: Python<'_>) -> PyResult<bool> {
+    fn never_returns_memory(&self, py: Python<'_>) -> PyResult<bool> {
         Ok(gpus(py)?.iter().any(|gpu| gpu.has_arena))
     }
 

@@ -46,7 +46,7 @@ impl Framework for Gradients {
         let registry = registry(heap.py())?;
         let holder = |Entry { name, record, .. }| {
             let mut holder = Holder::new(Role::Hidden, "TensorFlow's gradient registry");
-            holder.add(heap.node_of(&record).filter(|&node| heap.matters(node))?, None);
+            holder.add(heap.node_of(&record).filter(|&node| heap.reaches_buffer(node))?, None);
             let registry = registry.clone();
             holder.slots.push(Slot::Call(Box::new(move || registry.del_item(&name))));
             Some(holder)

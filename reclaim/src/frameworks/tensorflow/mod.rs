@@ -59,7 +59,7 @@ impl Framework for TensorFlow {
         Ok(usages)
     }
 
-    fn hoards(&self, py: Python<'_>) -> PyResult<bool> {
+    fn never_returns_memory(&self, py: Python<'_>) -> PyResult<bool> {
         let gives_back = std::env::var(POOLED.0).is_ok_and(|name| name.starts_with("cuda_malloc"));
         Ok(!gives_back && gpus(py)?.iter().any(Option::is_some))
     }

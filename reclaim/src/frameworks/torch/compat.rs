@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 
-use crate::base::error::{ReclaimError, survivable};
+use crate::base::error::{ReclaimError, split_fatal};
 use crate::frameworks::loaded;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -110,7 +110,7 @@ impl<T> SelfTest<T> {
             path.try_fold(torch.clone(), |object, step| object.getattr(step)).map(drop)
         };
         let resolved = NAMES.iter().filter(|name| name.0 == feature).try_for_each(resolve);
-        survivable(py, resolved.and_then(|()| self.0.get_or_try_init(py, test)))?.map_err(|error| {
+        split_fatal(py, resolved.and_then(|()| self.0.get_or_try_init(py, test)))?.map_err(|error| {
             let version = torch.getattr("__version__").map(|it| it.to_string()).unwrap_or_default();
             ReclaimError::new_err(format!(
                 "torch {version} does not work as this release expects ({}), so its tensors are \

@@ -19,7 +19,7 @@ use walk::inspect::{MODULE, OPTIMIZER, STORAGE, TENSOR};
 use walk::{cycles, deep_graphs, inspect};
 pub use writes::is_unwritten_tensor;
 
-use super::{BoxedInspector, Caution, Framework, Registration};
+use super::{BoxedInspector, Framework, Hazards, Registration};
 use crate::base::notes::Notes;
 use crate::base::place::{Amounts, Place};
 use crate::heap::{Heap, HolderId, Kind, Node};
@@ -48,11 +48,11 @@ impl Framework for PyTorch {
         pool::gauges(py)
     }
 
-    fn trim(&self, py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {
-        pool::trim(py, caution, notes)
+    fn trim(&self, py: Python<'_>, hazards: &Hazards, notes: &mut Notes) -> PyResult<()> {
+        pool::trim(py, hazards, notes)
     }
 
-    fn forget(&self, py: Python<'_>) -> PyResult<()> {
+    fn drop_caches(&self, py: Python<'_>) -> PyResult<()> {
         py.import("torch")?.call_method0("clear_autocast_cache").map(drop)
     }
 
@@ -64,7 +64,8 @@ impl Framework for PyTorch {
         if !torch.traits.counts_native_owner {
             // One with a graph is left out, as the owner is then most likely a node that saved it.
             let is_leaf = |tensor| heap.linked(tensor, &inspect::GRAPH).is_none();
-            for tensor in heap.all(TENSOR).filter(|&tensor| heap.matters(tensor) && is_leaf(tensor))
+            for tensor in
+                heap.all(TENSOR).filter(|&tensor| heap.reaches_buffer(tensor) && is_leaf(tensor))
             {
                 corrections.push((
                     tensor,
@@ -79,7 +80,7 @@ impl Framework for PyTorch {
         compile_caches::adopt(survey)
     }
 
-    fn knots<'py>(&self, survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
+    fn break_cycles<'py>(&self, survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
         cycles::cuts(survey)
     }
 
@@ -120,8 +121,8 @@ impl Framework for PyTorch {
         segments::overhead(survey)
     }
 
-    fn forecast(&self, survey: &Survey<'_>, doomed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
-        segments::forecast(survey, doomed)
+    fn forecast(&self, survey: &Survey<'_>, freed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
+        segments::forecast(survey, freed)
     }
 
     fn advise(

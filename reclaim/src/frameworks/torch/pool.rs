@@ -5,10 +5,10 @@ use pyo3::prelude::*;
 
 use super::api::started_cuda;
 use super::compat;
-use crate::base::error::survivable;
+use crate::base::error::split_fatal;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
-use crate::frameworks::{Caution, loaded};
+use crate::frameworks::{Hazards, loaded};
 use crate::traits::{Gauge, Usage};
 
 pub fn usage(py: Python<'_>) -> PyResult<Vec<Usage>> {
@@ -51,18 +51,18 @@ pub fn gauges(py: Python<'_>) -> PyResult<Vec<Gauge>> {
     Ok(gauges)
 }
 
-pub fn trim(py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()> {
+pub fn trim(py: Python<'_>, hazards: &Hazards, notes: &mut Notes) -> PyResult<()> {
     let Some(cuda) = started_cuda(py)? else { return Ok(()) };
     let torch = py.import("torch")?;
     let native = torch.getattr(compat::NATIVE)?;
     let mut steps = Vec::new();
-    if caution.captured_graph {
+    if hazards.captured_graph {
         notes.add("cuBLAS workspaces and cuFFT plans were kept, because a live CUDA graph may point at them");
-    } else if caution.busy_thread {
+    } else if hazards.busy_thread {
         notes.add(
             "cuBLAS workspaces and cuFFT plans were kept, because another thread may be using them",
         );
-    } else if !caution.unsurveyed {
+    } else if !hazards.unsurveyed {
         steps.push(("cuBLAS workspaces", native.call_method0(compat::CLEAR_WORKSPACES).map(drop)));
         steps.push(("cuFFT plans", clear_fft_plans(&torch, &cuda)));
     }
@@ -75,7 +75,7 @@ pub fn trim(py: Python<'_>, caution: &Caution, notes: &mut Notes) -> PyResult<()
         steps.push((what, native.call_method0(function).map(drop)));
     }
     for (what, outcome) in steps {
-        if let Err(error) = survivable(py, outcome)? {
+        if let Err(error) = split_fatal(py, outcome)? {
             notes.add(format!("torch could not clear its {what}: {error}"));
         }
     }

@@ -7,7 +7,7 @@ use vramreclaim_allocator::ledger;
 use super::allocator::has_own_cache;
 use super::api::started_cuda;
 use crate::base::place::{Amounts, MIB, Place};
-use crate::frameworks::{Caution, buffers_of};
+use crate::frameworks::{Hazards, buffers_of};
 use crate::heap::Node;
 use crate::survey::Survey;
 use crate::traits::{Overhead, Usage};
@@ -142,17 +142,17 @@ pub fn overhead(survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
         .collect())
 }
 
-pub fn forecast(survey: &Survey<'_>, doomed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
+pub fn forecast(survey: &Survey<'_>, is_freed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
     let segments = segments(survey.heap.py())?;
     let dying = buffers_of(survey, "torch")
-        .filter(|&(node, buffer)| doomed(node) && !(buffer.place.is_gpu() && segments.is_some()));
+        .filter(|&(node, buffer)| is_freed(node) && !(buffer.place.is_gpu() && segments.is_some()));
     let mut returned: Amounts = dying.flat_map(|(_, buffer)| buffer.amounts()).collect();
 
-    let (storages, caution) = (Storages::of(survey), Caution::of(survey));
-    let workspaces_go = !caution.captured_graph && !caution.busy_thread;
+    let (storages, hazards) = (Storages::of(survey), Hazards::of(survey));
+    let workspaces_go = !hazards.captured_graph && !hazards.busy_thread;
     let goes = |block: &Block| {
         !block.is_allocated()
-            || storages.at(block).is_some_and(doomed)
+            || storages.at(block).is_some_and(is_freed)
             || workspaces_go && storages.is_workspace(block)
     };
     for segment in segments.unwrap_or_default() {

@@ -59,9 +59,9 @@ pub fn property<'py>(
     let mut by_storage: IndexMap<Node, Vec<Node>> = IndexMap::new();
     for tensor in with_training_state(heap, targets, &primary, is_taken).into_iter().sorted() {
         let storage = heap.linked(tensor, &DATA);
-        if let Some(storage) = storage
-            .filter(|storage| heap.matters(*storage) && !in_other_models.contains_key(storage))
-        {
+        if let Some(storage) = storage.filter(|storage| {
+            heap.reaches_buffer(*storage) && !in_other_models.contains_key(storage)
+        }) {
             by_storage.entry(storage).or_default().push(tensor);
         }
     }

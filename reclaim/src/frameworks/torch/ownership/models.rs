@@ -140,7 +140,7 @@ pub fn named_weights(heap: &Heap<'_>, module: Node) -> impl Iterator<Item = (Str
 
 /// A wrapper subclass has a storage with no memory.
 pub fn is_wrapper(heap: &Heap<'_>, tensor: Node) -> bool {
-    heap.linked(tensor, &DATA).is_some_and(|storage| !heap.matters(storage))
+    heap.linked(tensor, &DATA).is_some_and(|storage| !heap.reaches_buffer(storage))
 }
 
 /// The tensor, with those inside it if it is a wrapper subclass.

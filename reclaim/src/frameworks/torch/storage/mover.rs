@@ -216,11 +216,13 @@ impl<'a, 'py> StorageMove<'a, 'py> {
     /// A wrapper subclass has no memory, but names the device of the tensors inside it.
     fn move_wrappers(&self, moved: &FxHashMap<Node, MoveItem>) -> PyResult<()> {
         let Gate { heap, torch, .. } = &self.gate;
-        for node in
-            heap.all(TENSOR).filter(|&node| heap.matters(node) && models::is_wrapper(heap, node))
+        for node in heap
+            .all(TENSOR)
+            .filter(|&node| heap.reaches_buffer(node) && models::is_wrapper(heap, node))
         {
-            let inner =
-                models::storages(heap, node).into_iter().filter(|&storage| heap.matters(storage));
+            let inner = models::storages(heap, node)
+                .into_iter()
+                .filter(|&storage| heap.reaches_buffer(storage));
             let devices =
                 inner.map(|storage| moved.get(&storage).map(|item| device_of(item.destination)));
             let Ok(Some(device)) = devices.dedup().exactly_one() else { continue };

@@ -44,7 +44,7 @@ fn all_weights(heap: &Heap<'_>, module: Node) -> Vec<Node> {
 }
 
 fn buffers(heap: &Heap<'_>, tensor: Node) -> impl Iterator<Item = Node> {
-    storages(heap, tensor).into_iter().filter(|&storage| heap.matters(storage))
+    storages(heap, tensor).into_iter().filter(|&storage| heap.reaches_buffer(storage))
 }
 
 /// `parked` are the storages that have just become CPU data, each with its GPU.

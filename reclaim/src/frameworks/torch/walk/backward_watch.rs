@@ -15,16 +15,16 @@ use crate::heap::reflect::{Thread, function_name, stack, threads};
 const TOO_BRIEF_FOR_A_SWITCH: Duration = Duration::from_micros(20);
 
 #[derive(Default)]
-pub struct EngineWatch(Cell<Option<(Instant, bool)>>);
+pub struct BackwardWatch(Cell<Option<(Instant, bool)>>);
 
-impl EngineWatch {
-    pub fn is_quiet(&self, py: Python<'_>) -> bool {
-        let is_quiet = match self.0.get() {
+impl BackwardWatch {
+    pub fn no_backward_running(&self, py: Python<'_>) -> bool {
+        let no_backward_running = match self.0.get() {
             Some((asked, answer)) if asked.elapsed() < TOO_BRIEF_FOR_A_SWITCH => answer,
             _ => matches!(finds_activity(py), Ok(false)),
         };
-        self.0.set(Some((Instant::now(), is_quiet)));
-        is_quiet
+        self.0.set(Some((Instant::now(), no_backward_running)));
+        no_backward_running
     }
 }
 

@@ -18,7 +18,7 @@ pub fn suspects<'a>(heap: &'a Heap<'_>) -> impl Iterator<Item = Node> + 'a {
     let tied = heap
         .all(TENSOR)
         .filter(|&tensor| has_tied_gradient(heap, tensor) || heap.linked(tensor, &HOOKS).is_some());
-    tied.chain(hooked).chain(heap.all(FUNCTION)).filter(|&node| heap.matters(node))
+    tied.chain(hooked).chain(heap.all(FUNCTION)).filter(|&node| heap.reaches_buffer(node))
 }
 
 /// Torch shows a saved tensor's unpack hook but not its pack hook. Checkpointing makes both in one
@@ -30,9 +30,10 @@ pub fn pack_hooks(heap: &Heap<'_>) -> Vec<Node> {
         .filter(|(_, link)| **link == UNPACK_HOOK)
         .map(|(hook, _)| hook)
         .counts();
-    let mattering =
-        |node: Node| heap.children(node).iter().copied().filter(|&child| heap.matters(child));
-    let cells = |function: Node| mattering(function).flat_map(mattering).sorted().collect_vec();
+    let leading_on = |node: Node| {
+        heap.children(node).iter().copied().filter(|&child| heap.reaches_buffer(child))
+    };
+    let cells = |function: Node| leading_on(function).flat_map(leading_on).sorted().collect_vec();
     let parents = |node: Node| heap.parents(node).iter().copied();
     let mut found = Vec::new();
     for (unpack, count) in
@@ -55,7 +56,7 @@ fn has_tied_gradient(heap: &Heap<'_>, tensor: Node) -> bool {
 pub fn cuts<'py>(survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
     let (heap, py) = (&survey.heap, survey.heap.py());
     let only_garbage_holds = survey.held_only_by(|holder| holder.role == Role::Garbage);
-    let is_garbage = |node: &Node| heap.matters(*node) && only_garbage_holds(*node);
+    let is_garbage = |node: &Node| heap.reaches_buffer(*node) && only_garbage_holds(*node);
     // Without its corrections to the counts, what C++ holds would pass for garbage.
     if survey.unseen_frameworks.contains(&"torch") || !suspects(heap).any(|node| is_garbage(&node))
     {

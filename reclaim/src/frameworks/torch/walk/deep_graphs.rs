@@ -2,7 +2,7 @@
 //!
 //! Torch frees a chain of nodes in a loop, but in newer versions a node keeps the Python object that
 //! a walk asked for, and is then freed by recursion. Some 50,000 in a row overflow the stack. So at
-//! intervals a node's `metadata` gets a relay, which holds the next nodes and frees them in a loop.
+//! intervals a node's `metadata` gets an object that holds the next nodes and frees them in a loop.
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
@@ -20,16 +20,16 @@ use crate::heap::{Heap, Node, raw};
 
 /// A walk that meets no more nodes than this leaves them as they are.
 const SAFE_NODES: usize = 4096;
-/// Torch numbers nodes as it makes them, so a path has at most this many between two relays.
-const LEG_NODES: u64 = 1024;
+/// Torch numbers nodes as it makes them, so a path has at most this many between two of those.
+const INTERVAL_NODES: u64 = 1024;
 
-/// By a node's address, how many relays hold it.
+/// By a node's address, how many `IterativeDrop`s hold it.
 fn held() -> MutexGuard<'static, BTreeMap<usize, isize>> {
     static HELD: Mutex<BTreeMap<usize, isize>> = Mutex::new(BTreeMap::new());
     HELD.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Takes the relays' references off the counts of the nodes that they hold.
+/// Takes our own references off the counts of the nodes that they hold.
 pub fn corrections(heap: &Heap<'_>) -> Vec<(Node, isize)> {
     let held = held();
     if held.is_empty() {
@@ -39,13 +39,13 @@ pub fn corrections(heap: &Heap<'_>) -> Vec<(Node, isize)> {
     nodes.filter_map(|node| Some((node, -held.get(&heap.object(node).as_ptr().addr())?))).collect()
 }
 
-pub struct Relays<'py> {
+pub struct DeepGraphs<'py> {
     /// The base of users' own nodes, whose classes may override anything.
     function: Bound<'py, PyAny>,
     nodes_seen: Cell<usize>,
 }
 
-impl<'py> Relays<'py> {
+impl<'py> DeepGraphs<'py> {
     pub fn if_needed(torch: &Torch<'py>) -> PyResult<Option<Self>> {
         let function = torch.native.getattr(compat::FUNCTION_BASE)?;
         Ok(torch.traits.keeps_node_objects.then(|| Self { function, nodes_seen: Cell::new(0) }))
@@ -55,22 +55,24 @@ impl<'py> Relays<'py> {
         if self.nodes_seen.replace(self.nodes_seen.get() + 1) < SAFE_NODES {
             return Ok(());
         }
-        let (own_leg, mut beyond) = (self.leg(node)?, Vec::new());
+        let (own, mut beyond) = (self.interval(node)?, Vec::new());
         for next in next {
-            beyond.extend((self.leg(next)? < own_leg).then(|| next.clone().unbind()));
+            beyond.extend((self.interval(next)? < own).then(|| next.clone().unbind()));
         }
         if beyond.is_empty() {
             return Ok(());
         }
         let metadata = Getter::new(&self.native_class(node)?, "metadata")?.get(node)?;
-        metadata.cast::<PyDict>()?.set_item(intern!(node.py(), "vramreclaim"), Relay::new(beyond))
+        metadata
+            .cast::<PyDict>()?
+            .set_item(intern!(node.py(), "vramreclaim"), IterativeDrop::new(beyond))
     }
 
-    fn leg(&self, node: &Bound<'py, PyAny>) -> PyResult<u64> {
+    fn interval(&self, node: &Bound<'py, PyAny>) -> PyResult<u64> {
         let number = self
             .native_class(node)?
             .call_method1(intern!(node.py(), compat::SEQUENCE_NUMBER), (node,))?;
-        Ok(number.extract::<u64>()? / LEG_NODES)
+        Ok(number.extract::<u64>()? / INTERVAL_NODES)
     }
 
     fn native_class(&self, node: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
@@ -80,20 +82,20 @@ impl<'py> Relays<'py> {
 }
 
 #[pyclass(frozen, module = "reclaim")]
-struct Relay(Vec<Py<PyAny>>);
+struct IterativeDrop(Vec<Py<PyAny>>);
 
-impl Relay {
+impl IterativeDrop {
     fn new(nodes: Vec<Py<PyAny>>) -> Self {
         nodes.iter().for_each(|node| *held().entry(node.as_ptr().addr()).or_default() += 1);
         Self(nodes)
     }
 }
 
-impl Drop for Relay {
-    /// The outermost relay frees what those beneath it hand up.
+impl Drop for IterativeDrop {
+    /// Nested drops queue their nodes, and the outermost drains the queue, to bound the stack.
     fn drop(&mut self) {
         thread_local! {
-            static HANDED_UP: RefCell<Option<Vec<Py<PyAny>>>> = const { RefCell::new(None) };
+            static QUEUE: RefCell<Option<Vec<Py<PyAny>>>> = const { RefCell::new(None) };
         }
         for address in self.0.iter().map(|node| node.as_ptr().addr()) {
             let mut held = held();
@@ -101,13 +103,13 @@ impl Drop for Relay {
                 held.insert(address, count - 1);
             }
         }
-        let is_outermost = HANDED_UP.with_borrow(Option::is_none);
-        HANDED_UP.with_borrow_mut(|all| all.get_or_insert_default().extend(mem::take(&mut self.0)));
+        let is_outermost = QUEUE.with_borrow(Option::is_none);
+        QUEUE.with_borrow_mut(|all| all.get_or_insert_default().extend(mem::take(&mut self.0)));
         if is_outermost {
-            while let Some(node) = HANDED_UP.with_borrow_mut(|all| all.as_mut()?.pop()) {
+            while let Some(node) = QUEUE.with_borrow_mut(|all| all.as_mut()?.pop()) {
                 drop(node);
             }
-            HANDED_UP.set(None);
+            QUEUE.set(None);
         }
     }
 }

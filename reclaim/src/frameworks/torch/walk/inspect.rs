@@ -9,8 +9,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyTuple, PyType};
 use rustc_hash::FxHashMap;
 
-use super::backward_watch::{EngineWatch, another_thread_uses_torch};
-use super::deep_graphs::Relays;
+use super::backward_watch::{BackwardWatch, another_thread_uses_torch};
+use super::deep_graphs::DeepGraphs;
 use crate::base::place::{Offload, Place};
 use crate::frameworks::torch::storage::data_ptr::{Layout, Owner};
 use crate::frameworks::torch::storage::origin::OriginMark;
@@ -55,8 +55,8 @@ pub struct Tensors<'py> {
     storage_device: Getter<'py>,
     function: Bound<'py, PyAny>,
     strays_are_unsafe: bool,
-    engine: EngineWatch,
-    relays: Option<Relays<'py>>,
+    engine: BackwardWatch,
+    deep_graphs: Option<DeepGraphs<'py>>,
     layout: Option<&'static Layout>,
     /// For each type of autograd node, its attributes that hold tensors.
     saved_names: RefCell<FxHashMap<usize, Rc<[Bound<'py, PyString>]>>>,
@@ -89,8 +89,8 @@ impl<'py> Tensors<'py> {
                 .collect::<PyResult<_>>()?,
             storage_device: Getter::new(&torch.storage, "device")?,
             saved_names: RefCell::default(),
-            engine: EngineWatch::default(),
-            relays: Relays::if_needed(&torch)?,
+            engine: BackwardWatch::default(),
+            deep_graphs: DeepGraphs::if_needed(&torch)?,
             strays_are_unsafe: !torch.traits.counts_native_owner && another_thread_uses_torch(py)?,
             layout: Layout::get(&torch).ok(),
             function,
@@ -122,7 +122,7 @@ impl<'py> Tensors<'py> {
         let node = torch.get(tensor, "grad_fn")?;
         // Reading `.grad` of any other tensor warns.
         let may_have_grad = node.is_none() || torch.flag(tensor, "retains_grad")?;
-        if may_have_grad && self.engine.is_quiet(tensor.py()) {
+        if may_have_grad && self.engine.no_backward_running(tensor.py()) {
             found.link(torch.get(tensor, "grad")?, &GRAD);
         }
         self.hooks(tensor, &node, found)?;
@@ -243,7 +243,7 @@ impl<'py> Tensors<'py> {
         let next = edges.cast_into::<PyTuple>()?.iter().map(|edge| edge.get_item(0));
         let next: Vec<_> = next.filter_ok(|next| !next.is_none()).try_collect()?;
         next.iter().for_each(|next| found.link(next.clone(), &GRAPH));
-        self.relays.as_ref().map_or(Ok(()), |relays| relays.secure(node, &next))
+        self.deep_graphs.as_ref().map_or(Ok(()), |deep_graphs| deep_graphs.secure(node, &next))
     }
 
     /// Reads a saved tensor raw, because unpacking it would run hooks and recompute checkpoints.
@@ -255,7 +255,7 @@ impl<'py> Tensors<'py> {
         if raw::is_a(&saved, &self.patterns[0].0) {
             return found.link(saved, &GRAPH);
         }
-        if !self.engine.is_quiet(py) {
+        if !self.engine.no_backward_running(py) {
             return;
         }
         let hook = saved.getattr(intern!(py, "unpack_hook")).ok().filter(|hook| !hook.is_none());

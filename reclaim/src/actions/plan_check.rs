@@ -11,19 +11,19 @@ use crate::survey::Survey;
 const WATCHED_FROM_BYTES: u64 = 64 << 10;
 
 #[derive(Default)]
-pub struct Witnesses<'py> {
+pub struct PlanCheck<'py> {
     freed: Vec<Bound<'py, PyWeakrefReference>>,
     kept: Vec<Bound<'py, PyWeakrefReference>>,
     /// A large buffer that should go cannot be weakly referenced.
     has_gaps: bool,
 }
 
-impl<'py> Witnesses<'py> {
+impl<'py> PlanCheck<'py> {
     pub fn new(survey: &Survey<'py>, plan: &Plan) -> Self {
         let mut this = Self::default();
         let mut watched_sets = FixedBitSet::with_capacity(survey.ownership.sets.len());
         for (node, buffer) in survey.heap.buffers() {
-            let is_freed = plan.dooms(node);
+            let is_freed = plan.frees(node);
             // A borrowed buffer may be a proxy that lives only as long as the walk.
             if buffer.borrowed && !is_freed
                 || watched_sets.put(survey.ownership.set(node) as usize)
@@ -32,8 +32,8 @@ impl<'py> Witnesses<'py> {
                 continue;
             }
             match PyWeakrefReference::new(survey.heap.object(node)) {
-                Ok(witness) if is_freed => this.freed.push(witness),
-                Ok(witness) => this.kept.push(witness),
+                Ok(weak) if is_freed => this.freed.push(weak),
+                Ok(weak) => this.kept.push(weak),
                 Err(_) => this.has_gaps |= is_freed && buffer.bytes >= WORTH_DROPPING_BYTES,
             }
         }
@@ -42,12 +42,12 @@ impl<'py> Witnesses<'py> {
 
     /// What should have gone and has not. Only native code may hold it, where no walk would find it.
     pub fn survivors(&self) -> Vec<Bound<'py, PyAny>> {
-        self.freed.iter().filter_map(|witness| witness.upgrade()).collect()
+        self.freed.iter().filter_map(|weak| weak.upgrade()).collect()
     }
 
-    pub fn confirm_the_plan(&self) -> bool {
+    pub fn came_true(&self) -> bool {
         !self.has_gaps
             && self.survivors().is_empty()
-            && self.kept.iter().all(|witness| witness.upgrade().is_some())
+            && self.kept.iter().all(|weak| weak.upgrade().is_some())
     }
 }

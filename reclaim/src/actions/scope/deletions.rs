@@ -43,13 +43,13 @@ pub struct Variable<'py> {
 
 /// The names to delete.
 #[derive(Default)]
-pub struct Verdict {
+pub struct Deletions {
     pub globals: FxHashSet<String>,
     pub locals: Vec<String>,
 }
 
-impl Verdict {
-    pub fn reach<'py>(
+impl Deletions {
+    pub fn decide<'py>(
         run: &mut Run<'py>,
         block: &Block,
         frame: Option<&Bound<'py, PyAny>>,
