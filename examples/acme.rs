@@ -3,23 +3,25 @@
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::{BoxedInspector, Framework, Hazards, Notes, Registration, loaded};
+use crate::base::modules::loaded;
+use crate::base::notes::Notes;
 use crate::base::place::Place;
+use crate::base::registry::Provider;
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
+use crate::survey::{BoxedInspector, Hazards, HeapHooks};
+use crate::traits::Pool;
 
 struct Acme;
-inventory::submit!(Registration(&Acme));
+register!(Acme as Provider::framework("Acme", "acme") => HeapHooks, Pool);
 
-impl Framework for Acme {
-    fn module(&self) -> &'static str {
-        "acme"
+impl HeapHooks for Acme {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
+        Ok(Box::new(Arrays(loaded(py, "acme")?.getattr("Array")?.cast_into()?)))
     }
+}
 
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
-        Ok(Some(Box::new(Arrays(loaded(py, "acme")?.getattr("Array")?.cast_into()?))))
-    }
-
+impl Pool for Acme {
     fn trim(&self, py: Python<'_>, _: &Hazards, _: &mut Notes) -> PyResult<()> {
         loaded(py, "acme")?.call_method0("empty_cache").map(drop)
     }
@@ -29,7 +31,7 @@ struct Arrays<'py>(Bound<'py, PyType>);
 
 impl<'py> Inspector<'py> for Arrays<'py> {
     fn patterns(&self) -> Vec<(Pattern<'py>, Kind)> {
-        vec![(Pattern::Subclass(self.0.clone()), "acme array")]
+        vec![(Pattern::Subclass(self.0.clone()), Kind { module: "acme", name: "array" })]
     }
 
     fn inspect(

@@ -1,10 +1,11 @@
 //! The native module behind `reclaim`. `docs/architecture.md` is its map.
 
 #[macro_use]
+mod base;
+#[macro_use]
 mod report;
 
 mod actions;
-mod base;
 mod frameworks;
 mod heap;
 mod notebook;

@@ -1,4 +1,4 @@
-//! `close_context()`: Numba's `cuda.close()`, refused wherever it would break something.
+//! `close_context()`: destroys the CUDA context, and is refused wherever it would break something.
 
 use std::path::Path;
 
@@ -15,11 +15,13 @@ use super::run::Run;
 use crate::base::error::{ReclaimError, catch_panics, split_fatal, to_python};
 use crate::base::gpu::reset;
 use crate::base::place::{MIB, Place};
-use crate::frameworks;
+use crate::base::registry;
+use crate::base::role::Role;
 use crate::heap::Node;
-use crate::notebook::{Notebook, Role};
+use crate::notebook::Notebook;
 use crate::report::{Item, Report};
-use crate::survey::Survey;
+use crate::survey::{HeapHooks, Survey};
+use crate::traits::Startup;
 
 /// Less than this may be a page or two of the driver's own.
 const NOTICEABLE_BYTES: u64 = 4 * MIB;
@@ -108,8 +110,8 @@ fn require_context(gpu: u32) -> PyResult<()> {
 /// The names of the frameworks that will lose the GPU, or the refusal of one that must not.
 fn frameworks_to_lose(py: Python<'_>, gpu: u32) -> PyResult<Vec<&'static str>> {
     let (mut lost, mut obstacles) = (Vec::new(), Vec::new());
-    for framework in frameworks::active(py) {
-        let name = framework.name();
+    for framework in registry::active::<dyn Startup>(py) {
+        let name = framework.provider.name;
         match split_fatal(py, framework.has_started_on(py, gpu))? {
             Ok(false) => {}
             Ok(true) if framework.may_lose_context() => lost.push(name),
@@ -125,11 +127,12 @@ fn frameworks_to_lose(py: Python<'_>, gpu: u32) -> PyResult<Vec<&'static str>> {
 
 /// Nothing says whose native memory is whose, so any sign of another library is a refusal.
 fn require_known_owners(py: Python<'_>, gpu: u32, lost: &[&str]) -> PyResult<()> {
-    let packages = frameworks::active(py).map(|framework| framework.module()).collect_vec();
+    let packages =
+        registry::active::<dyn HeapHooks>(py).filter_map(|it| it.provider.module).collect_vec();
     let is_known = |library: &Path| {
         let mut folders = library.iter().map(|folder| folder.to_string_lossy());
         let package = folders.find(|folder| folder.ends_with("-packages")).and(folders.next());
-        // `jaxlib` and `jax_plugins` are JAX's, and `torchvision` allocates through torch.
+        // A package whose name begins with a framework's allocates through that framework.
         package.is_some_and(|package| packages.iter().any(|known| package.starts_with(known)))
     };
     let libraries = libraries::with_kernels();

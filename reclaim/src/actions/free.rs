@@ -7,10 +7,12 @@ use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use super::run::Run;
 use super::track;
 use crate::base::error::{catch_panics, is_short_of_room};
-use crate::frameworks::{self, Hazards};
-use crate::notebook::{LAST_TRACEBACK, Notebook, Role};
+use crate::base::registry;
+use crate::base::role::Role;
+use crate::notebook::{LAST_TRACEBACK, Notebook};
 use crate::report::Report;
-use crate::survey::{Holder, Survey};
+use crate::survey::{Hazards, Survey};
+use crate::traits::Compactor;
 
 /// Hidden references can hide a compiler's cache, which can hide a cycle of gradients.
 const MOST_WALKS: usize = 3;
@@ -50,7 +52,7 @@ pub fn sweep(run: &mut Run<'_>, leaving: &dyn Fn(&str) -> bool, only_theirs: boo
         let variables = survey.variables(leaving).collect_vec();
         let plan = {
             let is_theirs = survey.ownership.any_holder(|id| variables.binary_search(&id).is_ok());
-            let is_cached = survey.held_only_by(Holder::is_a_cache);
+            let is_cached = survey.held_only_by(|holder| holder.is_cache);
             let of_interest = |node| !only_theirs || is_theirs(node) || is_cached(node);
             Plan::new(&survey, &variables, of_interest, WORTH_DROPPING_BYTES)
         };
@@ -69,7 +71,7 @@ fn make_room_and_look<'py>(
     leaving: &dyn Fn(&str) -> bool,
 ) -> PyResult<Option<Survey<'py>>> {
     let py = run.notebook.names.py();
-    let has_traceback = py.import("sys")?.hasattr("last_value")?;
+    let has_traceback = run.notebook.has_traceback();
     run.drop_unseen(|root| match root.role {
         Role::Variable => leaving(&root.name),
         role => role == Role::Hidden && root.name == LAST_TRACEBACK && has_traceback,
@@ -94,14 +96,15 @@ fn make_room_and_look<'py>(
 fn compact(run: &mut Run<'_>) -> PyResult<()> {
     let py = run.notebook.names.py();
     run.trim()?;
-    for framework in frameworks::active(py) {
-        if framework.compaction_gain(py)?.total() == 0 {
+    for framework in registry::active::<dyn Compactor>(py) {
+        if framework.gain(py)?.total() == 0 {
             continue;
         }
         let survey = run.survey(&[])?;
-        match Hazards::of(&survey).graph() {
+        match Hazards::of(&survey).graph {
             Some(graph) => run.notes.add(format!(
-                "nothing was compacted, because {graph} and may point at those tensors"
+                "nothing was compacted, because {} and may point at those tensors",
+                graph.finding
             )),
             None => framework.compact(&survey, &mut run.report)?,
         }

@@ -6,11 +6,11 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 
 use crate::base::error::{catch_panics, split_fatal};
-use crate::base::gpu;
 use crate::base::notes::Notes;
+use crate::base::{gpu, registry};
 use crate::report::GrowthReport;
-use crate::traits::Setting;
-use crate::{frameworks, traits};
+use crate::traits;
+use crate::traits::{Setting, Startup};
 
 /// What loading the extension has put in the environment, for unloading to take out.
 static SET_ON_LOAD: Mutex<Vec<Setting>> = Mutex::new(Vec::new());
@@ -32,7 +32,7 @@ pub fn start_on_demand(py: Python<'_>) -> PyResult<()> {
         if !has_nvidia_gpu() {
             return Ok(());
         }
-        for framework in frameworks::all() {
+        for framework in registry::all::<dyn Startup>() {
             if let Ok(Some(settings)) = split_fatal(py, framework.growth(py))?
                 && settings.users_choice().is_none()
                 && std::env::var_os(settings.on_demand.0).is_none()
@@ -68,8 +68,10 @@ pub fn allow_growth(py: Python<'_>) -> PyResult<GrowthReport> {
         let lacks_nvidia_gpu = LazyCell::new(|| !has_nvidia_gpu());
         let lacks_pools = LazyCell::new(gpu::lacks_pools);
 
-        for framework in frameworks::all().filter(|it| !growth.too_late.contains(&it.name())) {
-            let name = framework.name();
+        for framework in
+            registry::all::<dyn Startup>().filter(|it| !growth.too_late.contains(&it.provider.name))
+        {
+            let name = framework.provider.name;
             let settings = match split_fatal(py, framework.growth(py))? {
                 Ok(Some(settings)) => settings,
                 Ok(None) => continue,
@@ -86,7 +88,7 @@ pub fn allow_growth(py: Python<'_>) -> PyResult<GrowthReport> {
                 notes.add("no NVIDIA GPU is visible, so no pool was chosen");
                 vec![settings.on_demand]
             } else if *lacks_pools {
-                // TensorFlow would abort the process.
+                // A framework that is told to use a missing pool may abort the process.
                 notes.add(format!("{name} will keep what it takes, as this GPU may have no pool"));
                 vec![settings.on_demand]
             } else {

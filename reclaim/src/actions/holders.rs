@@ -7,10 +7,12 @@ use super::plan::WORTH_DROPPING_BYTES;
 use crate::base::error::catch_panics;
 use crate::base::notes::Notes;
 use crate::base::place::Amounts;
+use crate::base::registry::ask;
 use crate::notebook::{Notebook, Target};
 use crate::report::{Holders, Item, Total};
 use crate::survey::{Listing, Survey};
-use crate::{frameworks, traits};
+use crate::traits;
+use crate::traits::Pool;
 
 /// Who holds memory, by which path, and what deleting each would free.
 #[pyfunction]
@@ -40,7 +42,7 @@ pub fn holders(py: Python<'_>, target: Option<Bound<'_, PyAny>>) -> PyResult<Hol
                     .map(|(_, usage)| (usage.place, usage.live_bytes));
                 let allocated = allocated.filter(|(place, _)| place.is_gpu()).collect();
                 let overhead =
-                    frameworks::ask(py, &mut notes, "count its overhead", |framework| {
+                    ask::<dyn Pool, _>(py, &mut notes, "count its overhead", |framework| {
                         framework.overhead(&survey)
                     })?;
                 account(

@@ -9,12 +9,12 @@ use rustc_hash::FxHashMap;
 
 use crate::base::error::ReclaimError;
 use crate::base::place::{Offload, Place};
-use crate::frameworks;
-use crate::frameworks::Hazards;
+use crate::base::registry::Registered;
+use crate::base::role::Role;
 use crate::heap::{Buffer, HolderId, Node};
-use crate::notebook::{Role, Target};
+use crate::notebook::Target;
 use crate::offload::{Destination, MoveItem, Refusal, Selection};
-use crate::survey::Survey;
+use crate::survey::{Hazards, Survey};
 use crate::traits::{Contents, Mover};
 
 const SMALL_BYTES: usize = 256 << 10;
@@ -40,10 +40,7 @@ impl<'a> MovePlan<'a> {
     /// Each item is bound for its origin until its destination is changed.
     pub fn new<'py>(survey: &'a Survey<'py>, request: &MoveRequest<'_, 'py>) -> PyResult<Self> {
         let heap = &survey.heap;
-        let movers = frameworks::active(heap.py())
-            .filter(|framework| !survey.unseen_frameworks.contains(&framework.module()))
-            .filter_map(|framework| framework.mover())
-            .collect_vec();
+        let movers = survey.seen::<dyn Mover>();
         let mut origins = FxHashMap::default();
         for mover in &movers {
             origins.extend(mover.origins(survey)?);
@@ -77,8 +74,9 @@ impl<'a> MovePlan<'a> {
         }
 
         let is_too_small = |item: &mut MoveItem| {
-            let takes_it =
-                |it: &&dyn Mover| it.moves_small_buffers() && heap.is(item.node, it.kind());
+            let takes_it = |it: &&Registered<dyn Mover>| {
+                it.advice_for_small_buffers().is_none() && heap.is(item.node, it.kind())
+            };
             item.bytes < SMALL_BYTES && item.origin == Place::Host && !movers.iter().any(takes_it)
         };
         let small = candidates.extract_if(.., is_too_small).collect_vec();
@@ -86,8 +84,9 @@ impl<'a> MovePlan<'a> {
         if candidates.is_empty()
             || small.iter().map(|item| item.bytes).sum::<usize>() >= SMALL_BYTES
         {
-            let reason = "arrays under 256 KiB stay in RAM; np.stack() makes one that can go";
-            this.refusals.extend(small.iter().map(|item| (item.node, reason.into())));
+            let advice = movers.iter().filter_map(|mover| mover.advice_for_small_buffers());
+            let reason = ["arrays under 256 KiB stay in RAM"].into_iter().chain(advice).join("; ");
+            this.refusals.extend(small.iter().map(|item| (item.node, reason.clone())));
         }
 
         for mover in movers {
@@ -100,9 +99,9 @@ impl<'a> MovePlan<'a> {
                 this.needs_whole_heap |= selected.needs_whole_heap;
             }
         }
-        this.refusals.extend(candidates.into_iter().map(|item| {
-            (item.node, format!("a {} cannot be moved", heap.kind(item.node).unwrap_or("buffer")))
-        }));
+        let unmovable = candidates.iter().filter_map(|it| Some((it.node, heap.kind(it.node)?)));
+        this.refusals
+            .extend(unmovable.map(|(node, kind)| (node, format!("a {kind} cannot be moved"))));
         Ok(this)
     }
 
@@ -112,7 +111,11 @@ impl<'a> MovePlan<'a> {
 }
 
 /// With no target, all that is alive.
-fn contents(survey: &Survey<'_>, request: &MoveRequest<'_, '_>, movers: &[&dyn Mover]) -> Contents {
+fn contents(
+    survey: &Survey<'_>,
+    request: &MoveRequest<'_, '_>,
+    movers: &[&Registered<dyn Mover>],
+) -> Contents {
     let heap = &survey.heap;
     let among = |is_taken: &dyn Fn(Node) -> bool| Contents {
         buffers: heap.buffers().map(|(node, _)| node).filter(|&node| is_taken(node)).collect(),
@@ -140,11 +143,10 @@ fn is_on_a_device(survey: &Survey<'_>, item: &MoveItem) -> bool {
 }
 
 fn require_no_graph(survey: &Survey<'_>) -> PyResult<()> {
-    match Hazards::of(survey).graph() {
-        None => Ok(()),
-        Some(graph) => Err(ReclaimError::new_err(format!(
-            "nothing was moved, because {graph} and would go on using the old addresses. Delete the graph \
-             (for torch.compile, call torch.compiler.reset()), or pass force=True if it does not use these tensors",
-        ))),
-    }
+    let Some(graph) = Hazards::of(survey).graph else { return Ok(()) };
+    Err(ReclaimError::new_err(format!(
+        "nothing was moved, because {} and would go on using the old addresses. {}, or pass \
+         force=True if it does not use these tensors",
+        graph.finding, graph.remedy
+    )))
 }

@@ -12,14 +12,13 @@ use super::move_plan::{MovePlan, MoveRequest};
 use super::run::Run;
 use crate::base::error::{ReclaimError, catch_panics};
 use crate::base::place::{Amounts, Offload, Place};
-use crate::base::ram;
-use crate::frameworks;
+use crate::base::{ram, registry};
 use crate::heap::Buffer;
 use crate::notebook::{Notebook, Target};
 use crate::offload::disk::DiskStore;
 use crate::offload::{self, Destination, MoveItem, MoveOptions, Refusal};
 use crate::report::{Item, Report};
-use crate::survey::Survey;
+use crate::survey::{GraphCapture, Survey};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Move {
@@ -107,7 +106,9 @@ impl Move {
         };
         // A look at the variables alone is proof enough if it explains every reference.
         let mut is_done = false;
-        if !targets.is_empty() && !frameworks::active(py).any(|it| it.may_have_captured(py)) {
+        if !targets.is_empty()
+            && !registry::active::<dyn GraphCapture>(py).any(|it| it.may_have_captured(py))
+        {
             let survey = run.survey_variables(&targets)?;
             is_done = self.attempt(&mut run, &survey, &request, &options)?;
         }
@@ -154,14 +155,13 @@ impl Move {
         run.report.moved =
             amounts(moved).iter().map(|(place, bytes)| Item::new(verb, place, bytes)).collect();
         for (node, reason) in refusals {
-            run.report.skip(reason, survey.heap.buffer(node));
+            run.report.skip(reason, survey.heap.amounts_around(node));
         }
         if self == Self::ParkOnDisk {
             let buffers = moved.iter().filter_map(|item| survey.heap.buffer(item.node));
             run.expect(Place::Host, buffers.map(|buffer| buffer.bytes_at(Place::Host)).sum());
         }
-        if moved.is_empty() && run.report.skipped.is_empty() && survey.unseen_frameworks.is_empty()
-        {
+        if moved.is_empty() && run.report.skipped.is_empty() && survey.unseen.is_empty() {
             run.notes.add(nothing);
         }
         if !targets.is_empty() {

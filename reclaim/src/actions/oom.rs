@@ -20,7 +20,7 @@ pub fn oom_note(error: &Bound<'_, PyAny>) -> PyResult<Option<OomNote>> {
         let survey = Survey::after_cell(&notebook, &mut notes)?;
         let plan = Plan::new(&survey, &[], |_| true, WORTH_DROPPING_BYTES);
         let (held, release) = plan.remainder(&survey, &mut notes)?;
-        let could_spill = crate::frameworks::torch::allocator::could_spill(error.py())?;
+        let could_spill = super::use_allocator::could_spill(error.py())?;
         Ok(Some(OomNote::new(plan.items(&survey, "garbage"), held, release, could_spill)))
     })
 }

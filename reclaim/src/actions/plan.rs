@@ -9,8 +9,9 @@ use rustc_hash::FxHashMap;
 
 use crate::base::notes::Notes;
 use crate::base::place::{Amounts, MIB, Place};
+use crate::base::role::Role;
 use crate::heap::{Buffer, HolderId, Node};
-use crate::notebook::{LAST_TRACEBACK, Role, Slot};
+use crate::notebook::{LAST_TRACEBACK, Slot};
 use crate::report::{HolderRow, Item};
 use crate::survey::{Listing, Survey};
 
@@ -163,7 +164,7 @@ impl Plan {
 
     /// Whether any of the dropping is a call into a library, which may let go of anything.
     pub fn empties_a_cache(&self, survey: &Survey<'_>) -> bool {
-        self.dropping.ones().any(|id| survey.holders[id].is_a_cache())
+        self.dropping.ones().any(|id| survey.holders[id].is_cache)
     }
 
     /// Every object that may be garbage once the references are dropped.

@@ -11,12 +11,12 @@ use super::plan::Plan;
 use super::run::Run;
 use crate::base::error::catch_panics;
 use crate::base::place::MIB;
-use crate::frameworks;
+use crate::base::role::Role;
 use crate::heap::{HolderId, Kind, Node};
-use crate::notebook::{Notebook, Role, Target};
+use crate::notebook::{Notebook, Target};
 use crate::report::Report;
 use crate::survey::Survey;
-use crate::traits::{ReleaseRequest, Taken};
+use crate::traits::{ReleaseRequest, Releaser, Taken};
 
 const LISTED_HOLDERS: usize = 4;
 
@@ -67,16 +67,13 @@ impl<'a, 'py> Release<'a, 'py> {
     }
 
     fn carry_out(&self, run: &mut Run<'py>) -> PyResult<Plan> {
-        let (survey, py) = (self.survey, self.survey.heap.py());
+        let survey = self.survey;
         for target in self.targets.iter().filter(|target| !survey.holds_memory(target)) {
             run.notes.add(format!("{} holds no tensors or arrays", target.label()));
         }
         let mut plan =
             Plan::new(survey, &self.variables, |node| self.reach.contains(node as usize), 1);
-        let releasers = frameworks::active(py)
-            .filter(|framework| !survey.unseen_frameworks.contains(&framework.module()))
-            .filter_map(|framework| framework.releaser())
-            .collect_vec();
+        let releasers = survey.seen::<dyn Releaser>();
         // A target that was passed itself lives until we return, and with it all that it refers to.
         let outlives_the_call =
             self.targets.iter().any(|target| target.passed_itself && !target.names.is_empty());
@@ -99,7 +96,7 @@ impl<'a, 'py> Release<'a, 'py> {
                 taken.refusals.iter().unique_by(|it| survey.heap.enclosing(it.0).unwrap_or(it.0))
             {
                 plan.mark_kept(*node);
-                run.report.skip(reason.clone(), survey.heap.enclosing_buffer(*node));
+                run.report.skip(reason.clone(), survey.heap.amounts_around(*node));
             }
         }
         self.spare_what_was_passed(
@@ -122,15 +119,15 @@ impl<'a, 'py> Release<'a, 'py> {
         let heap = &self.survey.heap;
         let passed = self.targets.iter().filter(|target| target.passed_itself);
         let reach = self.survey.reach(passed.filter_map(|target| heap.node_of(&target.object)));
-        for (node, buffer) in heap.buffers() {
+        for (node, _) in heap.buffers() {
             if reach.contains(node as usize)
                 && plan.frees(node)
-                && !takeable.iter().any(|kind| heap.is(node, kind))
+                && !takeable.iter().any(|kind| heap.is(node, *kind))
             {
                 plan.mark_kept(node);
                 let reason = "this call holds it until it returns: run free_all() now, and next \
                               time pass the name in quotes";
-                report.skip(reason.into(), Some(buffer));
+                report.skip(reason.into(), heap.amounts_around(node));
             }
         }
     }
@@ -153,7 +150,7 @@ impl<'a, 'py> Release<'a, 'py> {
             if !names.is_empty() {
                 reason += &format!("; {} frees them", survey.notebook.command("release", &names));
             }
-            run.report.skip(reason, survey.heap.enclosing_buffer(node));
+            run.report.skip(reason, survey.heap.amounts_around(node));
         }
 
         let kept_buffers: FixedBitSet = kept.iter().map(|&(node, _)| node as usize).collect();

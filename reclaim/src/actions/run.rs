@@ -17,11 +17,13 @@ use super::plan_check::PlanCheck;
 use crate::base::error::{is_short_of_room, split_fatal};
 use crate::base::notes::Notes;
 use crate::base::place::{Amounts, MIB, Place};
-use crate::frameworks::Hazards;
-use crate::notebook::{Notebook, Role, Root, Roots, Slot, Target};
+use crate::base::registry::ask;
+use crate::base::role::Role;
+use crate::notebook::{Notebook, Root, Roots, Slot, Target};
 use crate::report::{Change, Item, Report};
-use crate::survey::{Listing, Survey};
-use crate::{frameworks, traits};
+use crate::survey::{Hazards, HolderHooks, Listing, Survey};
+use crate::traits;
+use crate::traits::{Compactor, Pool};
 
 /// Asking what compaction would gain takes a snapshot of every block.
 const WORTH_COMPACTING_BYTES: u64 = 24 * MIB;
@@ -49,8 +51,8 @@ impl<'py> Run<'py> {
         let report =
             Report { dry_run, fault: py.detach(|| fatal_fault(&mut notes)), ..Report::default() };
         if !dry_run && report.fault.is_none() {
-            frameworks::ask(py, &mut notes, "empty its caches", |framework| {
-                framework.drop_caches(py)
+            ask::<dyn Pool, _>(py, &mut notes, "empty its caches", |framework| {
+                framework.drop_caches(py, &|| Hazards::find(&notebook))
             })?;
         }
         Ok(Self {
@@ -108,12 +110,7 @@ impl<'py> Run<'py> {
         }
         (self.report.held, self.report.next) = plan.remainder(survey, &mut self.notes)?;
         if self.report.dry_run {
-            let forecast = |framework: &dyn frameworks::Framework| {
-                framework.forecast(survey, &|node| plan.frees(node))
-            };
-            let forecasts =
-                frameworks::ask(survey.heap.py(), &mut self.notes, "make a forecast", forecast)?;
-            self.forecast = forecasts.iter().flat_map(Amounts::iter).collect();
+            self.forecast = traits::forecast(survey, &|node| plan.frees(node), &mut self.notes)?;
         } else {
             self.credited = plan.credits(survey, otherwise);
         }
@@ -184,13 +181,18 @@ impl<'py> Run<'py> {
             return Ok(false);
         }
         let py = self.notebook.names.py();
-        let cuts = frameworks::ask(py, &mut self.notes, "break reference cycles", |framework| {
-            framework.break_cycles(&survey)
-        })?;
-        let may_hide =
-            frameworks::ask(py, &mut self.notes, "look for native holders", |framework| {
-                framework.may_hide_holders(&survey, &|node| plan.lets_go_of(&survey, node))
-            })?;
+        let cuts = ask::<dyn HolderHooks, _>(
+            py,
+            &mut self.notes,
+            "break reference cycles",
+            |framework| framework.break_cycles(&survey),
+        )?;
+        let may_hide = ask::<dyn HolderHooks, _>(
+            py,
+            &mut self.notes,
+            "look for native holders",
+            |framework| framework.may_hide_holders(&survey, &|node| plan.lets_go_of(&survey, node)),
+        )?;
         let look_again = plan.drops_a_reference(&survey) && may_hide.contains(&true);
         self.plan_check = PlanCheck::new(&survey, &plan);
         let collection = match plan.empties_a_cache(&survey) {
@@ -205,7 +207,7 @@ impl<'py> Run<'py> {
 
     pub fn trim(&mut self) -> PyResult<()> {
         let (py, mut kept) = (self.notebook.names.py(), Notes::default());
-        frameworks::ask(py, &mut self.notes, "trim its cache", |framework| {
+        ask::<dyn Pool, _>(py, &mut self.notes, "trim its cache", |framework| {
             framework.trim(py, &self.hazards, &mut kept)
         })?;
         kept.into_lines().into_iter().for_each(|line| self.notes.add(line));
@@ -295,7 +297,7 @@ fn untrimmed_caches(
     }
     let mut gain = 0;
     if pinned >= WORTH_COMPACTING_BYTES {
-        let gains = frameworks::ask(py, notes, "look at its cache", |it| it.compaction_gain(py))?;
+        let gains = ask::<dyn Compactor, _>(py, notes, "look at its cache", |it| it.gain(py))?;
         gain = gains.iter().map(|gains| gains.at(place)).sum();
     }
     let detail = (gain > 0)

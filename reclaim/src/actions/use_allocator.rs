@@ -2,18 +2,20 @@
 
 use std::path::PathBuf;
 
-use pyo3::exceptions::PyValueError;
+use itertools::Itertools;
+use pyo3::exceptions::{PyModuleNotFoundError, PyValueError};
 use pyo3::prelude::*;
-use selection::Choice;
+use vramreclaim_allocator::selection::Choice;
 use vramreclaim_allocator::{Variant, selection};
 
 use super::arguments::{DEFAULT, Name, VramLimit};
-use crate::base::error::{catch_panics, split_fatal, to_python};
+use crate::base::error::{catch_panics, to_python};
 use crate::base::notes::Notes;
-use crate::frameworks::cupy::allocator as cupy;
-use crate::frameworks::torch::allocator::{self as torch, is_pluggable, pluggable};
-use crate::heap::reflect::imported;
+use crate::base::registry;
+use crate::notebook::Notebook;
 use crate::report::{Allocator, Allocators};
+use crate::survey::Hazards;
+use crate::traits::AllocatorHook;
 
 /// Takes new GPU memory from this variant from now on. Existing tensors stay where they are.
 #[pyfunction]
@@ -46,16 +48,27 @@ pub fn use_allocator(
 
 /// Every framework that can draw from `selection` is told here.
 fn switch_frameworks(py: Python<'_>, choice: Option<Choice>, notes: &mut Notes) -> PyResult<()> {
-    let has_cupy = imported(py, "cupy").is_some();
-    let has_torch = !py.import("importlib.util")?.call_method1("find_spec", ("torch",))?.is_none();
-    // Torch goes first, as it may refuse, and a refusal must change nothing.
-    if has_torch || !has_cupy {
-        torch::prepare(py, choice, notes)?;
+    let mut present = Vec::new();
+    for hook in registry::all::<dyn AllocatorHook>() {
+        if hook.check(py, choice)? {
+            present.push(hook);
+        }
     }
-    if has_cupy && let Err(error) = split_fatal(py, cupy::switch(py, choice.is_some(), notes))? {
-        notes.add_failure("CuPy", "change its allocator", &error);
+    if present.is_empty() {
+        let names = registry::all::<dyn AllocatorHook>().map(|it| it.provider.name).join(" or ");
+        return Err(PyModuleNotFoundError::new_err(format!("import {names} first")));
+    }
+    for hook in present {
+        hook.switch(py, choice, &|| Hazards::find(&Notebook::current(py)?), notes)?;
     }
     selection::select(choice).map_err(to_python)
+}
+
+/// Whether `use_allocator("spill")` is a way out that has not been taken yet.
+pub fn could_spill(py: Python<'_>) -> PyResult<bool> {
+    let is_spilling = selection::current().is_some_and(|choice| choice.variant == Variant::Spill);
+    let hooks = registry::active::<dyn AllocatorHook>(py);
+    Ok(!is_spilling && hooks.map(|hook| hook.is_switchable(py)).fold_ok(false, |a, b| a || b)?)
 }
 
 /// The variants, what each is for, and which this machine supports.
@@ -70,8 +83,8 @@ pub fn allocators(py: Python<'_>) -> PyResult<Allocators> {
                 .map(|error| error.to_string()),
         });
         let mut notes = Notes::default();
-        if is_pluggable(py)? {
-            notes.add("torch uses a pluggable allocator, which stays until the kernel restarts");
+        for hook in registry::active::<dyn AllocatorHook>(py) {
+            hook.remark(py)?.into_iter().for_each(|remark| notes.add(remark));
         }
         Ok(describe(variants.collect(), notes))
     })
@@ -93,7 +106,7 @@ pub fn allocator_path(py: Python<'_>, name: Name) -> PyResult<String> {
 #[pyfunction]
 pub fn pluggable_allocator(py: Python<'_>, name: Name) -> PyResult<Bound<'_, PyAny>> {
     let variant = name.require_variant()?;
-    catch_panics(|| pluggable::create(&torch::import(py)?, variant))
+    catch_panics(|| crate::frameworks::torch::allocator::pluggable::create(py, variant))
 }
 
 fn purpose(variant: Option<Variant>) -> &'static str {
@@ -102,7 +115,7 @@ fn purpose(variant: Option<Variant>) -> &'static str {
         Some(Variant::Managed) => "the driver pages between VRAM and host memory",
         Some(Variant::Cpu) => "host memory only; takes no VRAM, and is slow",
         Some(Variant::Async) => "VRAM only, from a stream-ordered driver pool",
-        None => "torch's own",
+        None => "each framework's own",
     }
 }
 

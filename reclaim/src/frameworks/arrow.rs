@@ -4,45 +4,45 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::{BoxedInspector, Framework, Hazards, Registration, loaded};
+use crate::base::modules::loaded;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
+use crate::base::registry::Provider;
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
-use crate::traits::Usage;
+use crate::survey::{BoxedInspector, Hazards, HeapHooks};
+use crate::traits::{Pool, Usage};
 
-const BUFFER: Kind = "pyarrow buffer";
-const ARRAY: Kind = "pyarrow array";
-const COLUMN: Kind = "pyarrow chunked array";
-const TABLE: Kind = "pyarrow table";
+const BUFFER: Kind = Kind { module: "pyarrow", name: "buffer" };
+const ARRAY: Kind = Kind { module: "pyarrow", name: "array" };
+const COLUMN: Kind = Kind { module: "pyarrow", name: "chunked array" };
+const TABLE: Kind = Kind { module: "pyarrow", name: "table" };
 /// Each part is shown to Python as a new object, which lives only as long as the walk.
-static PART: Link = Link { label: "", native: true };
+static PART: Link = Link::native("");
 
 struct Arrow;
-inventory::submit!(Registration(&Arrow));
+register!(Arrow as Provider::framework("Arrow", "pyarrow") => HeapHooks, Pool);
 
-impl Framework for Arrow {
-    fn module(&self) -> &'static str {
-        "pyarrow"
-    }
-
-    fn name(&self) -> &'static str {
-        "Arrow"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+impl HeapHooks for Arrow {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
         let library = loaded(py, "pyarrow.lib")?;
         let class = |name| Ok::<_, PyErr>(library.getattr(name)?.cast_into::<PyType>()?);
-        Ok(Some(Box::new(Parts {
+        Ok(Box::new(Parts {
             buffer: class("Buffer")?,
             array: class("Array")?,
             dictionary: class("DictionaryArray")?,
             column: class("ChunkedArray")?,
             table: class("_Tabular")?,
             python_type: class("ExtensionType")?,
-        })))
+        }))
     }
 
+    fn opaque_kinds(&self) -> &'static [Kind] {
+        &[ARRAY, COLUMN, TABLE]
+    }
+}
+
+impl Pool for Arrow {
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
         let live_bytes = pool(py)?.call_method0("bytes_allocated")?.extract()?;
         Ok(vec![Usage { place: Place::Host, live_bytes, cached_bytes: 0 }])
@@ -51,10 +51,6 @@ impl Framework for Arrow {
     /// Arrow has an allocator of its own, which `malloc_trim` does not reach.
     fn trim(&self, py: Python<'_>, _: &Hazards, _: &mut Notes) -> PyResult<()> {
         pool(py)?.call_method0("release_unused").map(drop)
-    }
-
-    fn opaque_kinds(&self) -> &'static [Kind] {
-        &[ARRAY, COLUMN, TABLE]
     }
 }
 

@@ -2,26 +2,21 @@
 
 use pyo3::prelude::*;
 
-use super::{BoxedInspector, Framework, Registration, loaded};
+use crate::base::modules::loaded;
+use crate::base::registry::Provider;
 use crate::heap::{Kind, Marker};
+use crate::survey::{BoxedInspector, HeapHooks};
 
-const LAYER: Kind = "keras layer";
+const MODULE: &str = "keras.src.layers.layer";
+const LAYER: Kind = Kind { module: "keras", name: "layer" };
 
 struct Keras;
-inventory::submit!(Registration(&Keras));
+register!(Keras as Provider::framework("Keras", MODULE) => HeapHooks);
 
-impl Framework for Keras {
-    fn module(&self) -> &'static str {
-        "keras.src.layers.layer"
-    }
-
-    fn name(&self) -> &'static str {
-        "Keras"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
-        let layer = loaded(py, self.module())?.getattr("Layer")?.cast_into()?;
-        Ok(Some(Box::new(Marker(vec![(layer, LAYER)]))))
+impl HeapHooks for Keras {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
+        let layer = loaded(py, MODULE)?.getattr("Layer")?.cast_into()?;
+        Ok(Box::new(Marker(vec![(layer, LAYER)])))
     }
 
     fn opaque_kinds(&self) -> &'static [Kind] {

@@ -6,37 +6,31 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 use vramreclaim_platform::cuda::Context;
 
-use super::{BoxedInspector, Framework, Hazards, Registration};
 use crate::base::error::to_python;
+use crate::base::modules::imported;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
-use crate::heap::reflect::{imported, own_attribute};
+use crate::base::registry::Provider;
+use crate::heap::reflect::own_attribute;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
-use crate::traits::Usage;
+use crate::survey::{BoxedInspector, Hazards, HeapHooks};
+use crate::traits::{Pool, Startup, Usage};
 
 /// Importing Numba for the CPU does not load it.
 const DRIVER: &str = "numba.cuda.cudadrv.driver";
 
-const OWNER: Kind = "numba device array";
-const MAPPED_OWNER: Kind = "numba mapped array";
-const ALLOCATION: Kind = "numba allocation";
+const OWNER: Kind = Kind { module: "numba", name: "device array" };
+const MAPPED_OWNER: Kind = Kind { module: "numba", name: "mapped array" };
+const ALLOCATION: Kind = Kind { module: "numba", name: "allocation" };
 /// Another library's memory, or that of a memory manager such as RMM.
-const POINTER: Kind = "numba device pointer";
+const POINTER: Kind = Kind { module: "numba", name: "device pointer" };
 
 struct Numba;
-inventory::submit!(Registration(&Numba));
+register!(Numba as Provider::framework("Numba", "numba") => HeapHooks, Pool, Startup);
 
-impl Framework for Numba {
-    fn module(&self) -> &'static str {
-        "numba"
-    }
-
-    fn name(&self) -> &'static str {
-        "Numba"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
-        let Some(driver) = imported(py, DRIVER) else { return Ok(None) };
+impl HeapHooks for Numba {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
+        let Some(driver) = imported(py, DRIVER) else { return Ok(Box::new(Pointers(Vec::new()))) };
         let classes = [
             ("MappedOwnedPointer", MAPPED_OWNER),
             ("OwnedPointer", OWNER),
@@ -44,9 +38,11 @@ impl Framework for Numba {
             ("MemoryPointer", POINTER),
         ];
         let class = |(name, kind)| Ok((driver.getattr(name)?.cast_into()?, kind));
-        Ok(Some(Box::new(Pointers(classes.into_iter().map(class).collect::<PyResult<_>>()?))))
+        Ok(Box::new(Pointers(classes.into_iter().map(class).collect::<PyResult<_>>()?)))
     }
+}
 
+impl Pool for Numba {
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
         let mut usages = Vec::new();
         for (gpu, context) in contexts(py)? {
@@ -81,7 +77,9 @@ impl Framework for Numba {
         }
         Ok(())
     }
+}
 
+impl Startup for Numba {
     fn has_started_on(&self, py: Python<'_>, gpu: u32) -> PyResult<bool> {
         Ok(contexts(py)?.iter().any(|context| context.0 == gpu))
     }

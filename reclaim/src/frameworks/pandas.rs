@@ -3,24 +3,22 @@
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::{BoxedInspector, Framework, Registration, loaded};
+use crate::base::modules::loaded;
+use crate::base::registry::Provider;
 use crate::heap::reflect::own_attribute;
 use crate::heap::{Findings, Inspector, Kind, Link, Pattern};
+use crate::survey::{BoxedInspector, HeapHooks};
 
-const FRAME: Kind = "pandas frame";
-static VALUES: Link = Link { label: " -> values", native: true };
+const FRAME: Kind = Kind { module: "pandas", name: "frame" };
+static VALUES: Link = Link::native("values").ending_path();
 
 struct Pandas;
-inventory::submit!(Registration(&Pandas));
+register!(Pandas as Provider::framework("pandas", "pandas") => HeapHooks);
 
-impl Framework for Pandas {
-    fn module(&self) -> &'static str {
-        "pandas"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+impl HeapHooks for Pandas {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
         let class = loaded(py, "pandas.core.generic")?.getattr("NDFrame")?;
-        Ok(Some(Box::new(Frames(class.cast_into()?))))
+        Ok(Box::new(Frames(class.cast_into()?)))
     }
 }
 

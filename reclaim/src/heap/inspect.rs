@@ -1,5 +1,6 @@
 //! How a framework teaches the walk what the collector cannot see.
 
+use std::fmt;
 use std::ops::Range;
 
 use pyo3::prelude::*;
@@ -8,8 +9,18 @@ use pyo3::types::{PyString, PyType};
 use super::Resident;
 use crate::base::place::{Offload, Place};
 
-/// What an object is to the inspector that claimed it, such as `"torch tensor"`.
-pub type Kind = &'static str;
+/// What an object is to the inspector that claimed it. It reads as "torch tensor".
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Kind {
+    pub module: &'static str,
+    pub name: &'static str,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{} {}", self.module, self.name)
+    }
+}
 
 /// The objects that an inspector claims. The first pattern that matches a type wins.
 pub enum Pattern<'py> {
@@ -22,10 +33,26 @@ pub enum Pattern<'py> {
 /// A sort of edge that `tp_traverse` does not report.
 #[derive(PartialEq)]
 pub struct Link {
-    /// How it reads in a path. `" -> something"` ends the path; the empty label is silent.
+    /// How it reads in a path. The empty label is silent.
     pub label: &'static str,
     /// Whether native code counts this reference, and Python's reference count does not.
     pub native: bool,
+    /// Whether what lies beyond it has no name that the user could type.
+    pub ends_path: bool,
+}
+
+impl Link {
+    pub const fn python(label: &'static str) -> Self {
+        Self { label, native: false, ends_path: false }
+    }
+
+    pub const fn native(label: &'static str) -> Self {
+        Self { label, native: true, ends_path: false }
+    }
+
+    pub const fn ending_path(self) -> Self {
+        Self { ends_path: true, ..self }
+    }
 }
 
 /// A range of memory that lives as long as the object that declares it.

@@ -33,6 +33,7 @@ pub use tree::Tree;
 pub use walk::Walk;
 
 use crate::base::error::NoRoomToLook;
+use crate::base::place::Place;
 
 /// What a [`Walk`] has found. It keeps every object it saw alive, so drop it before collecting.
 pub struct Heap<'py> {
@@ -149,9 +150,12 @@ impl<'py> Heap<'py> {
         Some(self.enclosed[at].1)
     }
 
-    /// The node's own buffer, or the one that it lies inside.
-    pub fn enclosing_buffer(&self, node: Node) -> Option<Buffer> {
-        self.buffer(node).or_else(|| self.buffer(self.enclosing(node)?))
+    /// What the node's own buffer takes, or the one that it lies inside. An untouched one takes 0.
+    pub fn amounts_around(&self, node: Node) -> Vec<(Place, u64)> {
+        let Some(buffer) = self.buffer(node).or_else(|| self.buffer(self.enclosing(node)?)) else {
+            return Vec::new();
+        };
+        buffer.amounts().pad_using(1, |_| (buffer.place, 0)).collect()
     }
 
     pub fn kind(&self, node: Node) -> Option<Kind> {

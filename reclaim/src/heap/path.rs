@@ -74,9 +74,7 @@ fn describe_spine(
         heap.links(tree.nodes()[pair[0]]).find(|link| link.0 == tree.nodes()[pair[1]])
     };
     let ending = spine.windows(2).enumerate().find_map(|(depth, pair)| {
-        link(pair)
-            .filter(|(_, link)| link.label.starts_with(" -> "))
-            .map(|(_, link)| (depth, link.label))
+        link(pair).filter(|(_, link)| link.ends_path).map(|(_, link)| (depth, link.label))
     });
     let named = &spine[..ending.map_or(spine.len(), |(depth, _)| depth + 1)];
     let follows = |pair: &[usize]| {
@@ -129,7 +127,7 @@ fn describe_spine(
     if fork.is_none() && named.len() >= LONGEST_SPINE {
         path.push_str(" …");
     }
-    path + ending.filter(|_| whole.is_none()).map_or("", |(_, label)| label)
+    path + &ending.filter(|_| whole.is_none()).map_or(String::new(), |it| format!(" -> {}", it.1))
 }
 
 fn append(path: &mut String, step: Step) {

@@ -6,6 +6,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFunction, PyString, PyTuple, PyType};
 
 use super::raw;
+use crate::base::modules::all_modules;
 
 /// A native type's attribute, read as that type defines it whatever a subclass overrides.
 pub struct Getter<'py>(Bound<'py, PyAny>);
@@ -18,16 +19,6 @@ impl<'py> Getter<'py> {
     pub fn get(&self, object: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
         self.0.call1((object,))
     }
-}
-
-/// A module that is already imported. Nothing is imported here.
-pub fn imported<'py>(py: Python<'py>, name: &str) -> Option<Bound<'py, PyModule>> {
-    all_modules(py).ok()?.get_item(name).ok()??.cast_into().ok()
-}
-
-pub fn all_modules(py: Python<'_>) -> PyResult<Bound<'_, PyDict>> {
-    static MODULES: PyOnceLock<Py<PyDict>> = PyOnceLock::new();
-    MODULES.import(py, "sys", "modules").cloned()
 }
 
 /// An entry of the instance's own `__dict__`.
@@ -70,11 +61,6 @@ pub fn ancestry<'py>(object: &Bound<'py, PyAny>) -> Vec<Bound<'py, PyAny>> {
     let mro = type_attribute(object.get_type().as_any(), "__mro__")
         .and_then(|mro| mro.cast_into::<PyTuple>().ok());
     mro.into_iter().flatten().collect()
-}
-
-/// Whether `module` is `package` or inside it.
-pub fn in_package(module: &str, package: &str) -> bool {
-    module.strip_prefix(package).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'))
 }
 
 pub fn is_frame(object: &Bound<'_, PyAny>) -> bool {

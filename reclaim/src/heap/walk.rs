@@ -12,7 +12,6 @@ use super::graph::{Adjacency, Label};
 use super::raw::{Objects, Tag};
 use super::{Findings, Heap, Inspector, Link, Node};
 use crate::base::error::split_fatal;
-use crate::notebook::Progress;
 
 /// Nodes traversed together, so that their referents can be fetched ahead of need.
 const BATCH: usize = 512;
@@ -29,7 +28,7 @@ struct Inspection {
     dead_ends: Vec<usize>,
 }
 
-pub struct Walk<'py> {
+pub struct Walk<'a, 'py> {
     /// Its rows end at the next node to traverse.
     heap: Heap<'py>,
     inspectors: Vec<Box<dyn Inspector<'py> + 'py>>,
@@ -40,10 +39,11 @@ pub struct Walk<'py> {
     late_edges: Vec<(Node, Node)>,
     /// Nodes from this one on were found only in the collector's list.
     first_unrooted: Node,
-    progress: Progress,
+    /// Told how many objects have been seen.
+    progress: &'a dyn Fn(u64),
 }
 
-impl<'py> Walk<'py> {
+impl<'a, 'py> Walk<'a, 'py> {
     /// No edge leads into `walls` or `boundaries`: a path through one belongs to no one. Edges
     /// lead out of boundaries only.
     pub fn new(
@@ -52,6 +52,7 @@ impl<'py> Walk<'py> {
         walls: &[Bound<'py, PyAny>],
         boundaries: &[Bound<'py, PyAny>],
         budget_bytes: u64,
+        progress: &'a dyn Fn(u64),
     ) -> Self {
         let (mut patterns, mut kinds, mut inspector_of) = (Vec::new(), Vec::new(), Vec::new());
         for (at, inspector) in inspectors.iter().enumerate() {
@@ -91,7 +92,7 @@ impl<'py> Walk<'py> {
             inspected: 0,
             late_edges: Vec::new(),
             first_unrooted: Node::MAX,
-            progress: Progress::objects("Looking for tensors"),
+            progress,
         }
     }
 
@@ -146,7 +147,7 @@ impl<'py> Walk<'py> {
             let start = self.heap.forward.rows();
             let batch = start..self.heap.len().min(start + BATCH);
             let inspection = self.inspect(batch.clone())?;
-            self.progress.set(batch.end as u64);
+            (self.progress)(batch.end as u64);
             self.heap.py().check_signals()?;
             self.traverse(batch, inspection)?;
         }

@@ -5,9 +5,11 @@ use std::path::Path;
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
-use super::{Notebook, Role, Root, Roots};
+use super::{Notebook, Root, Roots};
+use crate::base::modules::{all_modules, imported};
+use crate::base::role::Role;
 use crate::heap::raw;
-use crate::heap::reflect::{all_modules, imported, own_attribute, text};
+use crate::heap::reflect::{own_attribute, text};
 
 /// Runs last, and leaves out the namespaces that an earlier step has already taken apart.
 pub fn gather<'py>(

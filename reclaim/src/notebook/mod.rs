@@ -25,13 +25,14 @@ pub use out_of_memory::is_out_of_memory;
 pub use progress_bar::Progress;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-pub use roots::{Entry, Role, Root, Roots};
+pub use roots::{Entry, Root, Roots};
 pub use shell_state::{CELL_RESULT, LAST_TRACEBACK};
 pub use slot::Slot;
 pub use targets::{Target, split_names};
 pub use threads::OtherThreads;
 
-use crate::heap::reflect::{function_name, imported, in_package, own_attribute, stack, text};
+use crate::base::modules::{imported, in_package};
+use crate::heap::reflect::{function_name, own_attribute, stack, text};
 
 const SHELL_PACKAGES: [&str; 3] = ["IPython", "ipykernel", "google.colab"];
 /// Ends the name of a notebook variable while a running script has another of that name.

@@ -5,7 +5,8 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::{Role, Root, Slot};
+use super::{Root, Slot};
+use crate::base::role::Role;
 
 /// `_`, `__`, `___` or `_12`.
 pub fn is_output_name(name: &str) -> bool {

@@ -5,39 +5,7 @@ use pyo3::types::PyString;
 use rustc_hash::FxHashMap;
 
 use super::{Notebook, SHADOWED, Slot, library, shell_state, threads};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Variable,
-    /// A reference that the user did not ask for, and that `free_all()` may drop.
-    Hidden,
-    /// The running frames of the thread that called us.
-    Caller,
-    /// Another thread. It is busy unless it is waiting in the standard library or the shell.
-    Thread {
-        busy: bool,
-    },
-    /// A module's globals.
-    Library,
-    /// What was registered with the shell: callbacks, magics, formatters.
-    Shell,
-    Native,
-    Garbage,
-}
-
-impl Role {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Variable => "variable",
-            Self::Hidden => "hidden",
-            Self::Caller | Self::Thread { .. } => "thread",
-            Self::Library => "library",
-            Self::Shell => "shell",
-            Self::Native => "native",
-            Self::Garbage => "garbage",
-        }
-    }
-}
+use crate::base::role::Role;
 
 /// `T` is an object before the walk, and a node after it.
 pub struct Entry<T> {
@@ -54,6 +22,8 @@ pub struct Root<'py, T = Bound<'py, PyAny>> {
     pub mentions: Vec<T>,
     /// Clearing all of these drops the root.
     pub slots: Vec<Slot<'py>>,
+    /// A library's cache, which the user cannot look into as they can an output.
+    pub is_cache: bool,
 }
 
 impl<T> Root<'_, T> {
@@ -64,6 +34,7 @@ impl<T> Root<'_, T> {
             entries: Vec::new(),
             mentions: Vec::new(),
             slots: Vec::new(),
+            is_cache: false,
         }
     }
 

@@ -10,12 +10,11 @@ use pyo3::types::{PyDict, PyList, PyString, PyTraceback, PyTuple};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::outputs::{Outputs, cell_number, is_history, is_output_name, is_underscores};
-use super::{Notebook, Role, Root, Roots, Slot, is_shell_module};
+use super::{Notebook, Root, Roots, Slot, is_shell_module};
+use crate::base::modules::{all_modules, imported, in_package};
+use crate::base::role::Role;
 use crate::heap::raw;
-use crate::heap::reflect::{
-    all_modules, ancestry, class_name, imported, in_package, is_frame, own_attribute, text,
-    type_text,
-};
+use crate::heap::reflect::{ancestry, class_name, is_frame, own_attribute, text, type_text};
 
 pub const LAST_TRACEBACK: &str = "the last traceback";
 pub const CELL_RESULT: &str = "ExecutionResult";

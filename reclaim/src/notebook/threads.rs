@@ -4,10 +4,12 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::library::is_standard;
-use super::{Notebook, Role, Root, Roots, is_shell_module, module_of};
+use super::{Notebook, Root, Roots, is_shell_module, module_of};
+use crate::base::modules::{imported, in_package};
+use crate::base::role::Role;
 use crate::heap::reflect::{
-    Thread, class_name, defining_module, function_name, imported, in_package, locals,
-    own_attribute, stack, text, threads, type_text,
+    Thread, class_name, defining_module, function_name, locals, own_attribute, stack, text,
+    threads, type_text,
 };
 
 /// Where a kernel's own threads wait.

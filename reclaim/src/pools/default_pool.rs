@@ -7,28 +7,17 @@ use vramreclaim_platform::cuda::{self, Context, device, pool};
 use crate::base::error::to_python;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
-use crate::frameworks::torch::allocator::uses_default_pool;
-use crate::frameworks::{Framework, Hazards, Registration};
-use crate::traits::{Gauge, Usage};
+use crate::base::registry;
+use crate::base::registry::Provider;
+use crate::survey::Hazards;
+use crate::traits::{Gauge, Pool, Usage};
 
 struct DriverPool;
-inventory::submit!(Registration(&DriverPool));
+register!(DriverPool as Provider::built_in("driver pool") => Pool);
 
-impl Framework for DriverPool {
-    fn module(&self) -> &'static str {
-        "reclaim"
-    }
-
-    fn name(&self) -> &'static str {
-        "driver pool"
-    }
-
-    fn is_upstream(&self) -> bool {
-        true
-    }
-
+impl Pool for DriverPool {
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
-        if uses_default_pool(py)? {
+        if registry::active::<dyn Pool>(py).any(|it| it.counts_default_pool(py).unwrap_or(false)) {
             return Ok(Vec::new());
         }
         let usage = |gpu| {

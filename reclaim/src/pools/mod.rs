@@ -1,4 +1,5 @@
 //! Memory that belongs to no framework.
 
 mod default_pool;
+mod malloc;
 mod own_allocators;

@@ -6,25 +6,14 @@ use vramreclaim_platform::cuda::{Code, device};
 
 use crate::base::allocator_libraries::pluggable_allocators;
 use crate::base::notes::Notes;
-use crate::frameworks::{Framework, Hazards, Registration};
-use crate::traits::{Gauge, Usage};
+use crate::base::registry::Provider;
+use crate::survey::Hazards;
+use crate::traits::{Gauge, Pool, Startup, Usage};
 
 struct Variants;
-inventory::submit!(Registration(&Variants));
+register!(Variants as Provider::built_in("pluggable allocator") => Pool, Startup);
 
-impl Framework for Variants {
-    fn module(&self) -> &'static str {
-        "reclaim"
-    }
-
-    fn name(&self) -> &'static str {
-        "pluggable allocator"
-    }
-
-    fn is_upstream(&self) -> bool {
-        true
-    }
-
+impl Pool for Variants {
     fn usage(&self, _py: Python<'_>) -> PyResult<Vec<Usage>> {
         let mut usages = Vec::new();
         for gpu in device::in_use() {
@@ -44,11 +33,6 @@ impl Framework for Variants {
         Ok(Vec::new())
     }
 
-    fn has_started_on(&self, _py: Python<'_>, gpu: u32) -> PyResult<bool> {
-        let segments = |allocator: &Hooks| (allocator.statistics)(gpu).cache.segments;
-        Ok(pluggable_allocators().iter().any(|allocator| segments(allocator) != Default::default()))
-    }
-
     /// Each trim also retries the segments of any owner that the driver would not take back.
     fn trim(&self, py: Python<'_>, _: &Hazards, notes: &mut Notes) -> PyResult<()> {
         if device::in_use().next().is_none() {
@@ -61,5 +45,12 @@ impl Framework for Variants {
             }
         }
         Ok(())
+    }
+}
+
+impl Startup for Variants {
+    fn has_started_on(&self, _py: Python<'_>, gpu: u32) -> PyResult<bool> {
+        let segments = |allocator: &Hooks| (allocator.statistics)(gpu).cache.segments;
+        Ok(pluggable_allocators().iter().any(|allocator| segments(allocator) != Default::default()))
     }
 }

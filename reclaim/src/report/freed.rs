@@ -5,7 +5,6 @@ use itertools::Itertools;
 use super::HolderRow;
 use super::page::{Page, Row, Tone, size};
 use crate::base::place::{MIB, Place};
-use crate::heap::Buffer;
 
 const LISTED_HOLDERS: usize = 5;
 /// Beside a GPU's figure, a smaller change in host RAM is noise.
@@ -68,12 +67,9 @@ impl Item {
 }
 
 impl Report {
-    /// Counts a buffer under the reason that it was left alone.
-    pub fn skip(&mut self, reason: String, buffer: Option<Buffer>) {
-        for (place, bytes) in buffer
-            .into_iter()
-            .flat_map(|it| it.amounts().chain((it.amounts().count() == 0).then_some((it.place, 0))))
-        {
+    /// Counts memory under the reason that it was left alone.
+    pub fn skip(&mut self, reason: String, amounts: Vec<(Place, u64)>) {
+        for (place, bytes) in amounts {
             match self.skipped.iter_mut().find(|item| item.name == reason && item.device == place) {
                 Some(item) => item.bytes += bytes,
                 None => self.skipped.push(Item::new(&reason, place, bytes)),

@@ -5,7 +5,7 @@ use itertools::Itertools;
 use super::Item;
 use super::page::{Page, Row, Tone, size};
 use crate::base::place::{MIB, Place};
-use crate::notebook::Role;
+use crate::base::role::Role;
 
 const NAMED_SHARERS: usize = 3;
 

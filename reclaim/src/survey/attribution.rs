@@ -4,9 +4,10 @@ use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
 
 use super::{Holder, lru_caches};
+use crate::base::role::Role;
 use crate::heap::reflect::{class_name, defining_module, definition_text};
 use crate::heap::{Heap, HolderId, Node, Ownership};
-use crate::notebook::{CELL_RESULT, Role};
+use crate::notebook::CELL_RESULT;
 
 pub fn attribute<'py>(
     heap: &Heap<'py>,

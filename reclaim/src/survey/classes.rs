@@ -4,14 +4,18 @@
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::heap::reflect::{imported, own_attribute, type_text};
+use crate::base::modules::imported;
+use crate::heap::reflect::{own_attribute, type_text};
 use crate::heap::{Findings, Inspector, Kind, Pattern};
 
 pub struct LibraryClasses<'py>(pub Python<'py>);
 
 impl<'py> Inspector<'py> for LibraryClasses<'py> {
     fn patterns(&self) -> Vec<(Pattern<'py>, Kind)> {
-        vec![(Pattern::Subclass(self.0.get_type::<PyType>()), "class")]
+        vec![(
+            Pattern::Subclass(self.0.get_type::<PyType>()),
+            Kind { module: "builtins", name: "class" },
+        )]
     }
 
     fn inspect(

@@ -3,14 +3,14 @@
 use pyo3::prelude::*;
 use pyo3::types::{PyFrozenSet, PyTuple};
 
-use crate::frameworks::torch::is_unwritten_tensor;
+use super::HeapHooks;
+use crate::base::modules::imported;
+use crate::base::registry;
 use crate::heap::raw;
-use crate::heap::reflect::{
-    Getter, ancestry, defining_module, definition_text, imported, own_attribute, type_text,
-};
+use crate::heap::reflect::{defining_module, definition_text, own_attribute, type_text};
 
 /// By module and name. A subclass may add state, so it does not count.
-const IMMUTABLE_TYPES: [(&str, &str); 15] = [
+const IMMUTABLE_TYPES: [(&str, &str); 10] = [
     ("builtins", "NoneType"),
     ("builtins", "bool"),
     ("builtins", "int"),
@@ -21,11 +21,6 @@ const IMMUTABLE_TYPES: [(&str, &str); 15] = [
     ("builtins", "range"),
     ("types", "GenericAlias"),
     ("types", "UnionType"),
-    ("torch", "dtype"),
-    ("torch", "device"),
-    ("jaxlib._jax", "ArrayImpl"),
-    ("jaxlib.xla_extension", "ArrayImpl"),
-    ("tensorflow.python.framework.ops", "EagerTensor"),
 ];
 const TYPING_MODULES: [&str; 2] = ["typing", "typing_extensions"];
 const DEEPEST_NESTING: usize = 8;
@@ -47,27 +42,12 @@ fn check(value: &Bound<'_, PyAny>, depth: usize) -> PyResult<bool> {
     }
     let class = value.get_type().into_any();
     let (module, name) = (type_text(&class, "__module__"), type_text(&class, "__name__"));
-    match (module.as_str(), name.as_str()) {
-        ("torch", "Tensor") => Ok(!has_attributes() && is_unwritten_tensor(value)?),
-        ("numpy", "ndarray") => is_read_only_array(value),
-        ("numpy" | "numpy.dtypes", _) => Ok(is_numpy_scalar_or_dtype(value)),
-        known => Ok(IMMUTABLE_TYPES.contains(&known)
-            || TYPING_MODULES.contains(&known.0)
-            || is_defined_in_its_module(value)),
-    }
-}
-
-/// NumPy keeps no record of writes.
-fn is_read_only_array(array: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let get = |name| Getter::new(array.get_type().as_any(), name)?.get(array);
-    Ok(!get("flags")?.getattr("writeable")?.is_truthy()?
-        && !get("dtype")?.getattr("hasobject")?.is_truthy()?
-        && get("base")?.is_none())
-}
-
-fn is_numpy_scalar_or_dtype(value: &Bound<'_, PyAny>) -> bool {
-    let is_one = |class| ["number", "bool", "dtype"].contains(&&*type_text(class, "__name__"));
-    ancestry(value).iter().any(is_one)
+    let class = (module.as_str(), name.as_str());
+    let mut frameworks = registry::active::<dyn HeapHooks>(value.py());
+    Ok(IMMUTABLE_TYPES.contains(&class)
+        || TYPING_MODULES.contains(&class.0)
+        || is_defined_in_its_module(value)
+        || !has_attributes() && frameworks.any(|it| it.is_constant(value, class).unwrap_or(false)))
 }
 
 /// Such a class or function outlives any cache, unlike one that a factory has made.

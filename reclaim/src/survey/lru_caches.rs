@@ -7,12 +7,14 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFunction, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::builtins::MEMOISED;
 use super::constants::is_constant;
 use super::{Holder, Survey};
-use crate::frameworks::python::MEMOISED;
-use crate::heap::reflect::{class_name, imported, own_attribute, text, type_attribute};
+use crate::base::modules::imported;
+use crate::base::role::Role;
+use crate::heap::reflect::{class_name, own_attribute, text, type_attribute};
 use crate::heap::{Heap, HolderId, Node, raw};
-use crate::notebook::{Role, is_installed};
+use crate::notebook::is_installed;
 
 const MOST_WRAPPERS: usize = 8;
 /// How the functions that draw random numbers begin, in torch, NumPy and the standard library.

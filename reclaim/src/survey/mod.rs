@@ -1,16 +1,21 @@
 //! One look at the whole process: the heap, its roots, and which roots reach which buffer.
 
 mod attribution;
+mod builtins;
 mod classes;
 mod constants;
-pub mod lru_caches;
+mod hazards;
+mod hooks;
+mod lru_caches;
 mod names;
 mod passed;
 mod rows;
 mod threads;
 
 use fixedbitset::FixedBitSet;
-use itertools::Itertools;
+pub use hazards::{FindHazards, GraphCapture, Hazards};
+pub use hooks::{BoxedInspector, HeapHooks, HolderHooks};
+use inventory::Collect;
 pub use passed::Passed;
 use pyo3::prelude::*;
 pub use rows::Listing;
@@ -19,9 +24,10 @@ pub use threads::ThreadReach;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
 use crate::base::ram;
-use crate::frameworks;
+use crate::base::registry::{self, Provider, Registered, ask};
+use crate::base::role::Role;
 use crate::heap::{Heap, HolderId, Node, Ownership, Tree, Walk};
-use crate::notebook::{Entry, Notebook, Role, Root, Roots, Slot, Target};
+use crate::notebook::{Entry, Notebook, Progress, Root, Roots, Target};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Extent {
@@ -41,8 +47,8 @@ pub struct Survey<'py> {
     pub ownership: Ownership,
     /// Where the imported modules start, those that hold no buffer included.
     pub libraries: Vec<Node>,
-    /// The modules of the frameworks whose objects could not be inspected.
-    pub unseen_frameworks: Vec<&'static str>,
+    /// The frameworks whose objects could not be inspected.
+    pub unseen: Vec<Provider>,
     /// Whether the libraries and the garbage were walked too.
     pub is_whole: bool,
 }
@@ -90,11 +96,11 @@ impl<'py> Survey<'py> {
         extent: Extent,
     ) -> PyResult<Self> {
         let py = notebook.names.py();
-        let mut unseen_frameworks = Vec::new();
-        let inspectors = frameworks::ask(py, notes, "inspect its objects", |framework| {
-            framework.inspector(py).inspect_err(|_| unseen_frameworks.push(framework.module()))
-        })?;
-        let mut inspectors = inspectors.into_iter().flatten().collect_vec();
+        let mut unseen = Vec::new();
+        let mut inspectors =
+            ask::<dyn HeapHooks, _>(py, notes, "inspect its objects", |framework| {
+                framework.inspector(py).inspect_err(|_| unseen.push(framework.provider))
+            })?;
         if extent == Extent::Variables {
             inspectors.push(Box::new(classes::LibraryClasses(py)));
         }
@@ -107,7 +113,9 @@ impl<'py> Survey<'py> {
         }
         roots.retain(|root| extent != Extent::AfterCell || root.role != Role::Caller);
         let budget_bytes = ram::now()?.available_bytes / 2;
-        let mut walk = Walk::new(py, inspectors, &walls, &boundaries, budget_bytes);
+        let progress = Progress::objects("Looking for tensors");
+        let show = |seen| progress.set(seen);
+        let mut walk = Walk::new(py, inspectors, &walls, &boundaries, budget_bytes, &show);
         let mut holders: Vec<_> = roots.into_iter().map(|root| enrol(root, &mut walk)).collect();
         for object in objects {
             walk.add_from_stack(object);
@@ -116,21 +124,23 @@ impl<'py> Survey<'py> {
             walk.add_the_rest()?;
         }
         let mut heap = walk.finish()?;
-        drop(paused);
+        drop((progress, paused));
 
         let libraries = holders
             .iter()
             .filter(|holder| holder.role == Role::Library)
             .flat_map(Holder::nodes)
             .collect();
-        let caches =
-            frameworks::ask(py, notes, "list its caches", |framework| framework.caches(&heap))?;
-        let caches = caches.into_iter().flatten().collect();
-        let corrections = frameworks::ask(py, notes, "explain its references", |framework| {
-            framework
-                .reference_corrections(&heap)
-                .inspect_err(|_| unseen_frameworks.push(framework.module()))
+        let caches = ask::<dyn HolderHooks, _>(py, notes, "list its caches", |framework| {
+            framework.caches(&heap)
         })?;
+        let caches = caches.into_iter().flatten().collect();
+        let corrections =
+            ask::<dyn HeapHooks, _>(py, notes, "explain its references", |framework| {
+                framework
+                    .reference_corrections(&heap)
+                    .inspect_err(|_| unseen.push(framework.provider))
+            })?;
         let corrections = corrections.into_iter().flatten().collect();
         let ownership = attribution::attribute(
             &heap,
@@ -146,13 +156,21 @@ impl<'py> Survey<'py> {
             holders,
             ownership,
             libraries,
-            unseen_frameworks,
+            unseen,
             is_whole: with_libraries,
         };
-        frameworks::ask(py, notes, "name its caches", |framework| {
+        ask::<dyn HolderHooks, _>(py, notes, "name its caches", |framework| {
             framework.adopt_caches(&mut survey)
         })?;
         Ok(survey)
+    }
+
+    /// The providers of `T` whose objects the walk has seen.
+    pub fn seen<T: ?Sized + 'static>(&self) -> Vec<&'static Registered<T>>
+    where
+        Registered<T>: Collect,
+    {
+        registry::active(self.heap.py()).filter(|it| !self.unseen.contains(&it.provider)).collect()
     }
 
     pub fn holder(&self, id: HolderId) -> &Holder<'py> {
@@ -238,18 +256,13 @@ impl<'py> Survey<'py> {
 }
 
 impl Holder<'_> {
-    /// A library's cache, which the user cannot look into as they can an output.
-    pub fn is_a_cache(&self) -> bool {
-        self.slots.iter().any(|slot| matches!(slot, Slot::Call(_)))
-    }
-
     pub fn nodes(&self) -> impl Iterator<Item = Node> + '_ {
         self.entries.iter().map(|entry| entry.object)
     }
 }
 
-fn enrol<'py>(root: Root<'py>, walk: &mut Walk<'py>) -> Holder<'py> {
-    let Root { role, name, entries, mentions, slots } = root;
+fn enrol<'py>(root: Root<'py>, walk: &mut Walk<'_, 'py>) -> Holder<'py> {
+    let Root { role, name, entries, mentions, slots, is_cache } = root;
     let entries = entries.into_iter().filter_map(|Entry { object, label }| {
         let node = match role {
             Role::Caller | Role::Thread { .. } => walk.add_from_stack(&object),
@@ -266,5 +279,6 @@ fn enrol<'py>(root: Root<'py>, walk: &mut Walk<'py>) -> Holder<'py> {
         entries,
         mentions: mentions.iter().filter_map(|object| walk.add(object)).collect(),
         slots,
+        is_cache,
     }
 }

@@ -7,12 +7,12 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::Survey;
+use super::{HeapHooks, HolderHooks, Survey};
 use crate::base::notes::Notes;
 use crate::base::place::{MIB, Place};
-use crate::frameworks;
-use crate::heap::{HolderId, Node, Tree, branches, describe};
-use crate::notebook::Role;
+use crate::base::registry::{self, ask};
+use crate::base::role::Role;
+use crate::heap::{HolderId, Kind, Node, Tree, branches, describe};
 use crate::report::{Branch, HolderRow, Share};
 
 /// Each path costs a search from its holder, so only the largest holders get one.
@@ -56,7 +56,7 @@ impl<'a, 'py> Listing<'a, 'py> {
 
     /// A compiler's caches are spread over many modules, which are listed as the first of them.
     fn namesakes(&self) -> FxHashMap<&str, Vec<HolderId>> {
-        let caches = self.survey.ids().filter(|&id| self.survey.holder(id).is_a_cache());
+        let caches = self.survey.ids().filter(|&id| self.survey.holder(id).is_cache);
         let caches = caches.filter(|&id| self.remains[id as usize]);
         caches
             .map(|id| (self.survey.holder(id).name.as_str(), id))
@@ -174,8 +174,7 @@ impl<'a, 'py> Listing<'a, 'py> {
         let (survey, place) = (self.survey, row.device);
         let shared = survey.ownership.sets.totals(survey.holders.len(), self.shares(&[id], place));
         let is_other = |other: HolderId| {
-            let is_namesake =
-                survey.holder(id).is_a_cache() && survey.holder(other).name == row.name;
+            let is_namesake = survey.holder(id).is_cache && survey.holder(other).name == row.name;
             other != id && self.remains[other as usize] && !is_namesake
         };
         row.shared_with =
@@ -203,9 +202,10 @@ impl<'a, 'py> Listing<'a, 'py> {
             .and_then(|(state, _)| Some(state?.name()));
         drop(tree); // Advice grows one of its own.
         if row.bytes >= MIB && survey.holder(id).role != Role::Hidden {
-            let advice = frameworks::ask(survey.heap.py(), notes, "give advice", |framework| {
-                framework.advise(survey, id, place)
-            })?;
+            let advice =
+                ask::<dyn HolderHooks, _>(survey.heap.py(), notes, "give advice", |framework| {
+                    framework.advise(survey, id, place)
+                })?;
             row.advice = advice.into_iter().flatten().next();
         }
         Ok(())
@@ -216,25 +216,27 @@ impl Survey<'_> {
     /// The way from a holder to most of the bytes in its `tree`.
     pub fn path(&self, id: HolderId, tree: &Tree) -> String {
         match self.start(id, tree) {
-            Some((root, name)) => {
-                describe(&self.heap, tree, root, name, &frameworks::opaque_kinds())
-            }
+            Some((root, name)) => describe(&self.heap, tree, root, name, &opaque_kinds()),
             None => self.holder(id).name.clone(),
         }
     }
 
     fn branches(&self, id: HolderId, tree: &Tree) -> Vec<Branch> {
-        let found = self.start(id, tree).map(|(root, name)| {
-            branches(&self.heap, tree, root, name, &frameworks::opaque_kinds())
-        });
+        let found = self
+            .start(id, tree)
+            .map(|(root, name)| branches(&self.heap, tree, root, name, &opaque_kinds()));
         found.into_iter().flatten().map(|(path, bytes)| Branch { path, bytes }).collect()
     }
 
     /// The heaviest root of a holder's tree, and how a path from there begins.
     fn start(&self, id: HolderId, tree: &Tree) -> Option<(usize, &str)> {
-        let holder = Some(self.holder(id)).filter(|holder| !holder.is_a_cache())?;
+        let holder = Some(self.holder(id)).filter(|holder| !holder.is_cache)?;
         let root = tree.heaviest(tree.roots())?;
         let entry = holder.entries.iter().find(|entry| entry.object == tree.nodes()[root]);
         Some((root, entry.and_then(|entry| entry.label.as_ref()).unwrap_or(&holder.name)))
     }
+}
+
+fn opaque_kinds() -> Vec<Kind> {
+    registry::all::<dyn HeapHooks>().flat_map(|hooks| hooks.opaque_kinds()).copied().collect()
 }

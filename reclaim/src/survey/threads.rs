@@ -3,11 +3,11 @@
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 
-use super::{Holder, Survey};
-use crate::frameworks;
+use super::{HeapHooks, Holder, Survey};
+use crate::base::modules::imported;
+use crate::base::registry;
+use crate::base::role::Role;
 use crate::heap::Node;
-use crate::heap::reflect::imported;
-use crate::notebook::Role;
 
 /// The threads that are likely to use a buffer, which are a reason to leave it alone. One that
 /// finds it some other way is kept out by `offload::Exclusive`.
@@ -25,8 +25,10 @@ impl Survey<'_> {
     /// and names no framework, such as a logger's, is not.
     pub fn has_busy_thread(&self) -> bool {
         let py = self.heap.py();
-        let modules = frameworks::active(py)
-            .filter_map(|framework| self.heap.node_of(imported(py, framework.module())?.as_any()))
+        let modules = registry::active::<dyn HeapHooks>(py)
+            .filter_map(|framework| {
+                self.heap.node_of(imported(py, framework.provider.module?)?.as_any())
+            })
             .collect_vec();
         let mut busy = self.holders.iter().filter(|it| it.role == Role::Thread { busy: true });
         busy.any(|thread| {

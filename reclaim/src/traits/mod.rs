@@ -1,9 +1,13 @@
-//! What a framework implements for the actions.
+//! What a framework implements for the actions. `survey::hooks` has what it tells the walk.
 
+mod allocator;
 mod mover;
 mod pool;
+mod releaser;
 mod startup;
 
-pub use mover::{Contents, Mover, ReleaseRequest, Releaser, Selected, Taken};
-pub use pool::{Gauge, Overhead, Usage, usages};
-pub use startup::{GrowthSettings, Setting, non_returning};
+pub use allocator::AllocatorHook;
+pub use mover::{Compactor, Contents, Mover, Selected};
+pub use pool::{Gauge, Overhead, Pool, Usage, forecast, usages};
+pub use releaser::{ReleaseRequest, Releaser, Taken};
+pub use startup::{GrowthSettings, Setting, Startup, non_returning};

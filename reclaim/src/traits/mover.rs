@@ -1,21 +1,26 @@
-//! What a framework implements so that its memory can be moved or released.
+//! Moving a framework's buffers.
 
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::base::place::Place;
+use crate::base::place::{Amounts, Place};
+use crate::base::registry::Registered;
 use crate::heap::{HolderId, Kind, Node};
 use crate::notebook::Target;
 use crate::offload::{MoveItem, Refusal, Selection};
+use crate::report::Report;
 use crate::survey::Survey;
 
-pub trait Mover {
+inventory::collect!(Registered<dyn Mover>);
+inventory::collect!(Registered<dyn Compactor>);
+
+pub trait Mover: Sync {
     /// The buffers that it can move.
     fn kind(&self) -> Kind;
 
-    /// Whether it also takes host buffers of under 256 KiB.
-    fn moves_small_buffers(&self) -> bool {
-        true
+    /// `None` if it also takes host buffers of under 256 KiB. Otherwise, what to do about those.
+    fn advice_for_small_buffers(&self) -> Option<&'static str> {
+        None
     }
 
     /// What the targets contain, where that is less than all they lead to.
@@ -57,35 +62,10 @@ pub struct Selected<'a> {
     pub needs_whole_heap: bool,
 }
 
-pub trait Releaser {
-    /// The buffers that it can take from under their holders.
-    fn kind(&self) -> Kind;
+pub trait Compactor: Sync {
+    /// The most that `compact` could give back on each GPU.
+    fn gain(&self, py: Python<'_>) -> PyResult<Amounts>;
 
-    /// Decides what to take. It changes nothing.
-    fn take<'a, 'py>(
-        &self,
-        survey: &'a Survey<'py>,
-        request: &ReleaseRequest<'_, 'py>,
-    ) -> PyResult<Taken<'a>>;
-}
-
-pub struct ReleaseRequest<'a, 'py> {
-    pub targets: &'a [Target<'py>],
-    /// The variables that are about to be deleted.
-    pub variables: &'a [HolderId],
-    /// What a released object's errors name.
-    pub label: &'a str,
-    /// Whether a buffer would go if the target were not an argument of the running call.
-    pub is_held_by_the_call: &'a dyn Fn(Node) -> bool,
-}
-
-#[derive(Default)]
-pub struct Taken<'a> {
-    pub buffers: Vec<Node>,
-    /// The objects that become unusable.
-    pub objects: Vec<Node>,
-    /// Buffers that stay because the user keeps their values, each with a holder that does.
-    pub keepers: Vec<(Node, HolderId)>,
-    pub refusals: Vec<Refusal>,
-    pub commit: Option<Box<dyn FnOnce() -> PyResult<()> + 'a>>,
+    /// Moves small buffers out of the large cached segments that they pin.
+    fn compact(&self, survey: &Survey<'_>, report: &mut Report) -> PyResult<()>;
 }

@@ -1,11 +1,56 @@
-//! The frameworks' own counts of their memory.
+//! Allocators: their own counts of their memory, and their caches.
 
 use itertools::Itertools;
 use pyo3::prelude::*;
 
+use super::non_returning;
 use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::frameworks::{Framework, ask};
+use crate::base::place::{Amounts, Place};
+use crate::base::registry::{Registered, ask};
+use crate::heap::Node;
+use crate::survey::{FindHazards, Hazards, Survey};
+
+inventory::collect!(Registered<dyn Pool>);
+
+pub trait Pool: Sync {
+    fn usage(&self, _py: Python<'_>) -> PyResult<Vec<Usage>> {
+        Ok(Vec::new())
+    }
+
+    /// Read after every cell, so it must take microseconds.
+    fn gauges(&self, py: Python<'_>) -> PyResult<Vec<Gauge>> {
+        Ok(self.usage(py)?.into_iter().map(Gauge::from).collect())
+    }
+
+    /// Whether `usage` includes what is unused in the driver's default pool.
+    fn counts_default_pool(&self, _py: Python<'_>) -> PyResult<bool> {
+        Ok(false)
+    }
+
+    /// Empties native caches that hold objects and cost nothing to refill. Runs before the walk.
+    fn drop_caches(&self, _py: Python<'_>, _hazards: FindHazards<'_>) -> PyResult<()> {
+        Ok(())
+    }
+
+    /// Gives cached memory back. Keep what running work may still point at, and say so in `notes`.
+    fn trim(&self, _py: Python<'_>, _hazards: &Hazards, _notes: &mut Notes) -> PyResult<()> {
+        Ok(())
+    }
+
+    fn overhead(&self, _survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
+        Ok(Vec::new())
+    }
+
+    /// What would go back to the system if some buffers died and `trim` ran, where that is less
+    /// than those buffers and its whole cache.
+    fn forecast(
+        &self,
+        _survey: &Survey<'_>,
+        _is_freed: &dyn Fn(Node) -> bool,
+    ) -> PyResult<Option<Amounts>> {
+        Ok(None)
+    }
+}
 
 /// A framework's own count of what it has taken in one place.
 #[derive(Clone, Copy)]
@@ -61,8 +106,33 @@ pub struct Overhead {
 
 /// Every framework's count, with its name.
 pub fn usages(py: Python<'_>, notes: &mut Notes) -> PyResult<Vec<(&'static str, Usage)>> {
-    let named = |framework: &'static dyn Framework| {
-        Ok(framework.usage(py)?.into_iter().map(|usage| (framework.name(), usage)).collect_vec())
-    };
-    Ok(ask(py, notes, "count its memory", named)?.concat())
+    let usages = ask::<dyn Pool, _>(py, notes, "count its memory", |pool| {
+        Ok(pool.usage(py)?.into_iter().map(|usage| (pool.provider.name, usage)).collect_vec())
+    })?;
+    Ok(usages.concat())
+}
+
+/// What would go back to the system if some buffers died and every pool was trimmed.
+pub fn forecast(
+    survey: &Survey<'_>,
+    is_freed: &dyn Fn(Node) -> bool,
+    notes: &mut Notes,
+) -> PyResult<Amounts> {
+    let (heap, py) = (&survey.heap, survey.heap.py());
+    let dying = heap.buffers().filter(|&(node, _)| is_freed(node)).flat_map(|(node, buffer)| {
+        buffer.amounts().map(move |part| (heap.kind(node).map(|kind| kind.module), part))
+    });
+    let mut by_module = dying.into_grouping_map().collect::<Amounts>();
+    let keeping = non_returning(py, notes)?;
+    ask::<dyn Pool, _>(py, notes, "make a forecast", |pool| {
+        let amounts = by_module.entry(pool.provider.module).or_default();
+        amounts.extend(pool.usage(py)?.iter().map(|usage| (usage.place, usage.cached_bytes)));
+        if let Some(exact) = pool.forecast(survey, is_freed)? {
+            *amounts = exact;
+        } else if keeping.contains(&pool.provider.name) {
+            *amounts = amounts.iter().filter(|(place, _)| !place.is_gpu()).collect();
+        }
+        Ok(())
+    })?;
+    Ok(by_module.values().flat_map(Amounts::iter).collect())
 }

@@ -1,10 +1,32 @@
-//! Frameworks that take a whole GPU unless they are told not to before they start.
+//! What a framework does to a GPU once it has started on it, and the settings that it reads then.
 
 use pyo3::prelude::*;
 
 use crate::base::gpu;
 use crate::base::notes::Notes;
-use crate::frameworks::{Framework, ask};
+use crate::base::registry::{Registered, ask};
+
+inventory::collect!(Registered<dyn Startup>);
+
+pub trait Startup: Sync {
+    /// Whether it may have memory, streams or kernels in this GPU's context.
+    fn has_started_on(&self, py: Python<'_>, gpu: u32) -> PyResult<bool>;
+
+    /// Whether it has started on a GPU with an allocator that never gives memory back.
+    fn never_returns_memory(&self, _py: Python<'_>) -> PyResult<bool> {
+        Ok(false)
+    }
+
+    /// Whether `close_context()` may take the GPU from it, there being no other way to get it back.
+    fn may_lose_context(&self) -> bool {
+        false
+    }
+
+    /// The settings that stop it from taking a whole GPU. Asked even before it is imported.
+    fn growth(&self, _py: Python<'_>) -> PyResult<Option<GrowthSettings>> {
+        Ok(None)
+    }
+}
 
 /// An environment variable and its value.
 pub type Setting = (&'static str, &'static str);
@@ -48,11 +70,11 @@ impl GrowthSettings {
 
 /// The names of the frameworks that will not give their GPU memory back. Each gets a note.
 pub fn non_returning(py: Python<'_>, notes: &mut Notes) -> PyResult<Vec<&'static str>> {
-    let explain = |framework: &'static dyn Framework| {
+    let explain = |framework: &Registered<dyn Startup>| {
         if !framework.never_returns_memory(py)? {
             return Ok(None);
         }
-        let name = framework.name();
+        let name = framework.provider.name;
         let mut note =
             format!("{name} has started with an allocator that keeps the GPU memory it takes");
         if framework.growth(py)?.is_some_and(|settings| settings.would_have_helped()) {

@@ -7,10 +7,9 @@ mod holder_snapshot;
 mod log;
 mod sample;
 
-use std::sync::{Mutex, PoisonError};
-
 use holder_snapshot::HolderSnapshot;
 use log::{Identity, Log, first_line};
+use parking_lot::Mutex;
 use pyo3::intern;
 use pyo3::prelude::*;
 use sample::Sample;
@@ -34,19 +33,19 @@ static RECORDER: Mutex<Option<Recorder>> = Mutex::new(None);
 /// `None` unless the extension is loaded. `step` must not call Python: another thread could then
 /// take the GIL and wait here for good.
 fn with_recorder<T>(step: impl FnOnce(&mut Recorder) -> T) -> Option<T> {
-    RECORDER.lock().unwrap_or_else(PoisonError::into_inner).as_mut().map(step)
+    RECORDER.lock().as_mut().map(step)
 }
 
 #[pyfunction]
 pub fn start_recording(py: Python<'_>) -> PyResult<()> {
     let recorder = Recorder { before: catch_panics(|| Sample::take(py))?, ..Recorder::default() };
-    *RECORDER.lock().unwrap_or_else(PoisonError::into_inner) = Some(recorder);
+    *RECORDER.lock() = Some(recorder);
     Ok(())
 }
 
 #[pyfunction]
 pub fn stop_recording() {
-    *RECORDER.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    *RECORDER.lock() = None;
 }
 
 #[pyfunction]

@@ -6,10 +6,9 @@ use vramreclaim_platform::host::process;
 
 use crate::base::notes::Notes;
 use crate::base::place::Place;
-use crate::frameworks;
-use crate::frameworks::Framework;
+use crate::base::registry::{Registered, ask};
 use crate::report::CellMemory;
-use crate::traits::{Gauge, Usage};
+use crate::traits::{Gauge, Pool, Usage};
 
 /// Each framework's gauge on each GPU, then the process's on the host.
 #[derive(Default)]
@@ -17,12 +16,12 @@ pub struct Sample(Vec<(&'static str, Gauge)>);
 
 impl Sample {
     pub fn take(py: Python<'_>) -> PyResult<Self> {
-        let on_gpus = |framework: &'static dyn Framework| {
+        let on_gpus = |framework: &Registered<dyn Pool>| {
             let gauges =
                 framework.gauges(py)?.into_iter().filter(|gauge| gauge.usage.place.is_gpu());
-            Ok(gauges.map(|gauge| (framework.name(), gauge)).collect_vec())
+            Ok(gauges.map(|gauge| (framework.provider.name, gauge)).collect_vec())
         };
-        let mut gauges = frameworks::ask(py, &mut Notes::default(), "count", on_gpus)?.concat();
+        let mut gauges = ask(py, &mut Notes::default(), "count", on_gpus)?.concat();
         // A framework that holds nothing and keeps no peak would only hide the others' peaks.
         gauges.retain(|(_, gauge)| gauge.usage.live_bytes > 0 || gauge.peak_bytes.is_some());
         gauges.extend(process::Size::now().map(|size| {

@@ -13,9 +13,10 @@ use rustc_hash::FxHashSet;
 use super::free::sweep;
 use super::run::Run;
 use crate::base::error::catch_panics;
+use crate::base::role::Role;
 use crate::heap::reflect::{stack, text};
 use crate::notebook::{
-    Bindings, Block, Deletion, LAST_TRACEBACK, Notebook, Role, Target, bound_locals, delete_locals,
+    Bindings, Block, Deletion, LAST_TRACEBACK, Notebook, Target, bound_locals, delete_locals,
     split_names,
 };
 use crate::report::Report;

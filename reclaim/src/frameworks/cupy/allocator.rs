@@ -5,13 +5,17 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
+use vramreclaim_allocator::selection::Choice;
 use vramreclaim_allocator::{contain_panics, ledger, selection};
 use vramreclaim_platform::cuda::vmm::PAGE_BYTES;
 use vramreclaim_platform::cuda::{Context, DeviceId};
 
-use super::CuPy;
+use super::{CUPY, CuPy};
+use crate::base::error::split_fatal;
+use crate::base::modules::{imported, loaded};
 use crate::base::notes::Notes;
-use crate::frameworks::{Framework, Hazards, loaded};
+use crate::survey::FindHazards;
+use crate::traits::{AllocatorHook, Pool};
 
 const MEMORY: &str = "cupy.cuda.memory";
 
@@ -30,8 +34,34 @@ pub fn host_bytes(gpu: u32) -> u64 {
     HOST_BYTES.lock().get(&gpu).copied().unwrap_or(0)
 }
 
+register!(CuPy as CUPY => AllocatorHook);
+
+impl AllocatorHook for CuPy {
+    fn check(&self, py: Python<'_>, _: Option<Choice>) -> PyResult<bool> {
+        Ok(imported(py, MEMORY).is_some())
+    }
+
+    fn switch(
+        &self,
+        py: Python<'_>,
+        choice: Option<Choice>,
+        hazards: FindHazards<'_>,
+        notes: &mut Notes,
+    ) -> PyResult<()> {
+        if let Err(error) = split_fatal(py, switch(py, choice.is_some(), hazards, notes))? {
+            notes.add_failure(CUPY.name, "change its allocator", &error);
+        }
+        Ok(())
+    }
+}
+
 /// Points CuPy at our pool, or back at its default one. An allocator of the user's stays.
-pub fn switch(py: Python<'_>, to_ours: bool, notes: &mut Notes) -> PyResult<()> {
+fn switch(
+    py: Python<'_>,
+    to_ours: bool,
+    hazards: FindHazards<'_>,
+    notes: &mut Notes,
+) -> PyResult<()> {
     let memory = loaded(py, MEMORY)?;
     let default = loaded(py, "cupy")?.call_method0("get_default_memory_pool")?.getattr("malloc")?;
     let ours = POOL.get_or_try_init(py, || {
@@ -43,7 +73,7 @@ pub fn switch(py: Python<'_>, to_ours: bool, notes: &mut Notes) -> PyResult<()> 
         return Ok(());
     }
     // Otherwise the next arrays would come from cached blocks of the allocator before.
-    CuPy.trim(py, &Hazards::now(py)?, notes)?;
+    CuPy.trim(py, &hazards()?, notes)?;
     memory.call_method1("set_allocator", (if to_ours { ours } else { default },)).map(drop)
 }
 

@@ -1,7 +1,8 @@
 //! CuPy. The collector sees the way from an array to its `BaseMemory`, which is the buffer.
 
-pub mod allocator;
+mod allocator;
 
+use std::cell::LazyCell;
 use std::collections::BTreeMap;
 
 use itertools::Itertools;
@@ -10,41 +11,34 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyType};
 use vramreclaim_platform::cuda::Context;
 
-use super::cupy::allocator as hook;
-use super::{BoxedInspector, Framework, Hazards, Registration, loaded};
 use crate::base::error::to_python;
+use crate::base::modules::{imported, loaded};
 use crate::base::notes::Notes;
 use crate::base::place::Place;
-use crate::heap::reflect::{Getter, imported};
+use crate::base::registry::Provider;
+use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern, raw};
-use crate::survey::Survey;
-use crate::traits::Usage;
+use crate::survey::{BoxedInspector, FindHazards, GraphCapture, Hazards, HeapHooks, Survey};
+use crate::traits::{Pool, Startup, Usage};
 
-const ARRAY: Kind = "cupy ndarray";
-const MEMORY: Kind = "cupy array";
-const BORROWED: Kind = "cupy view";
-const IMPORTED: Kind = "cupy DLPack import";
-const GRAPH: Kind = "cupy CUDA graph";
+const CUPY: Provider = Provider::framework("CuPy", "cupy");
+const ARRAY: Kind = Kind { module: "cupy", name: "ndarray" };
+const MEMORY: Kind = Kind { module: "cupy", name: "array" };
+const BORROWED: Kind = Kind { module: "cupy", name: "view" };
+const IMPORTED: Kind = Kind { module: "cupy", name: "DLPack import" };
+const GRAPH: Kind = Kind { module: "cupy", name: "CUDA graph" };
 
-pub struct CuPy;
-inventory::submit!(Registration(&CuPy));
+struct CuPy;
+register!(CuPy as CUPY => HeapHooks, Pool, GraphCapture, Startup);
 
-impl Framework for CuPy {
-    fn module(&self) -> &'static str {
-        "cupy"
-    }
-
-    fn name(&self) -> &'static str {
-        "CuPy"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+impl HeapHooks for CuPy {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
         let class = |module, name| Ok::<_, PyErr>(loaded(py, module)?.getattr(name)?.cast_into()?);
         let memory: Bound<'py, PyType> = class("cupy.cuda.memory", "BaseMemory")?;
         let unowned: Bound<'py, PyType> = class("cupy.cuda.memory", "UnownedMemory")?;
         let array: Bound<'py, PyType> = class("cupy._core.core", "_ndarray_base")?;
         let dlpack: Bound<'py, PyType> = class("cupy._core.dlpack", "DLPackMemory")?;
-        Ok(Some(Box::new(Memories {
+        Ok(Box::new(Memories {
             owner: Getter::new(&unowned, "_owner")?,
             address: Getter::new(&memory, "ptr")?,
             size: Getter::new(&memory, "size")?,
@@ -59,9 +53,11 @@ impl Framework for CuPy {
             ],
             array,
             dlpack,
-        })))
+        }))
     }
+}
 
+impl Pool for CuPy {
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
         let mut totals: BTreeMap<u32, (u64, u64)> = BTreeMap::new();
         for (gpu, pool) in device_pools(py)? {
@@ -70,7 +66,7 @@ impl Framework for CuPy {
             *all += pool.call_method0("total_bytes")?.extract::<u64>()?;
         }
         let by_place = |(gpu, (live, all)): (u32, (u64, u64))| {
-            let on_host = hook::host_bytes(gpu);
+            let on_host = allocator::host_bytes(gpu);
             Usage::vram_first(live, gpu, all.saturating_sub(on_host), on_host)
         };
         Ok(totals.into_iter().flat_map(by_place).collect())
@@ -78,8 +74,8 @@ impl Framework for CuPy {
 
     fn trim(&self, py: Python<'_>, hazards: &Hazards, notes: &mut Notes) -> PyResult<()> {
         // A graph's temporaries go back to the pool, and each launch still writes to them.
-        if hazards.captured_graph || hazards.unsurveyed {
-            if hazards.captured_graph && !self.usage(py)?.is_empty() {
+        if hazards.graph.is_some() || hazards.unsurveyed {
+            if hazards.graph.is_some() && !self.usage(py)?.is_empty() {
                 notes.add("CuPy's cache was kept, because a live CUDA graph may point into it");
             }
             return Ok(());
@@ -90,18 +86,21 @@ impl Framework for CuPy {
     }
 
     /// FFT plans hold their work areas, which are as large as the arrays that they transformed.
-    fn drop_caches(&self, py: Python<'_>) -> PyResult<()> {
+    fn drop_caches(&self, py: Python<'_>, hazards: FindHazards<'_>) -> PyResult<()> {
         let Some(plans) = imported(py, "cupy.fft._cache") else { return Ok(()) };
+        let has_graph = LazyCell::new(|| hazards().map(|found| found.graph.is_some()));
         in_each_used_pool(py, |_| {
             let cache = plans.call_method0("get_plan_cache")?;
             let has_plans = cache.call_method0("get_curr_size")?.is_truthy()?;
-            if has_plans && !Hazards::now(py)?.captured_graph {
+            if has_plans && !*has_graph.as_ref().map_err(|error| error.clone_ref(py))? {
                 cache.call_method0("clear")?;
             }
             Ok(())
         })
     }
+}
 
+impl GraphCapture for CuPy {
     fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {
         survey.heap.all(GRAPH).next().is_some()
     }
@@ -109,7 +108,9 @@ impl Framework for CuPy {
     fn may_have_captured(&self, py: Python<'_>) -> bool {
         self.has_started_on(py, 0).unwrap_or(true)
     }
+}
 
+impl Startup for CuPy {
     /// Loaded kernels outlive the arrays, and CuPy does not say where they are. With an allocator
     /// that is not a pool, nothing even says whether it has run.
     fn has_started_on(&self, py: Python<'_>, _gpu: u32) -> PyResult<bool> {
@@ -142,7 +143,7 @@ fn current_pool(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
 /// The pools' parts for each device. `MemoryPool`'s own methods would start CUDA to make them.
 fn device_pools(py: Python<'_>) -> PyResult<Vec<(u32, Bound<'_, PyAny>)>> {
     let default = loaded(py, "cupy")?.call_method0("get_default_memory_pool")?;
-    let pools = [Some(default), current_pool(py)?, hook::pool(py)].into_iter().flatten();
+    let pools = [Some(default), current_pool(py)?, allocator::pool(py)].into_iter().flatten();
     let part_class =
         loaded(py, "cupy.cuda.memory")?.getattr("SingleDeviceMemoryPool")?.cast_into()?;
     let mut parts = Vec::new();
@@ -194,7 +195,7 @@ impl<'py> Inspector<'py> for Memories<'py> {
             ARRAY => self.import(object)?,
             MEMORY => self.memory(object)?,
             // A block of our own pool is shared out among arrays, and each counts its part.
-            BORROWED if !self.owner.get(object)?.is_instance_of::<hook::Segment>() => {
+            BORROWED if !self.owner.get(object)?.is_instance_of::<allocator::Segment>() => {
                 self.memory(object)?
             }
             _ => None,

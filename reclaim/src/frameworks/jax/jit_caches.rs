@@ -9,45 +9,37 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::base::modules::{in_package, loaded};
 use crate::base::place::{MIB, Place};
-use crate::frameworks::{BoxedInspector, Framework, Registration, loaded};
-use crate::heap::reflect::{ancestry, in_package, own_attribute, type_attribute, type_text};
+use crate::base::registry::Provider;
+use crate::base::role::Role;
+use crate::heap::reflect::{ancestry, own_attribute, type_attribute, type_text};
 use crate::heap::{Heap, HolderId, Kind, Marker, Node};
-use crate::notebook::{Role, Slot};
-use crate::survey::{Holder, Survey};
+use crate::notebook::Slot;
+use crate::survey::{BoxedInspector, HeapHooks, Holder, HolderHooks, Survey};
 
 const NAME: &str = "jax.jit's caches";
-const JITTED: Kind = "jax jitted function";
+const JITTED: Kind = Kind { module: "jax", name: "jitted function" };
 
 struct JaxCaches;
-inventory::submit!(Registration(&JaxCaches));
+register!(JaxCaches as Provider::framework("JAX", "jax._src.pjit") => HeapHooks, HolderHooks);
 
-impl Framework for JaxCaches {
-    fn module(&self) -> &'static str {
-        "jax._src.pjit"
-    }
-
-    fn name(&self) -> &'static str {
-        "JAX"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+impl HeapHooks for JaxCaches {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
         let class = loaded(py, "jax._src.lib")?.getattr("_jax")?.getattr("PjitFunction")?;
-        Ok(Some(Box::new(Marker(vec![(class.cast_into()?, JITTED)]))))
+        Ok(Box::new(Marker(vec![(class.cast_into()?, JITTED)])))
     }
+}
 
+impl HolderHooks for JaxCaches {
     fn adopt_caches(&self, survey: &mut Survey<'_>) -> PyResult<()> {
         let eviction = Eviction::plan(survey)?;
         for holder in survey.holders.iter_mut().filter(|holder| is_jaxs(holder)) {
-            holder.name = NAME.into();
-            if eviction.is_some() {
+            (holder.name, holder.is_cache) = (NAME.into(), true);
+            if let Some(eviction) = eviction.clone() {
                 holder.role = Role::Hidden;
+                holder.slots.push(Slot::Call(Box::new(move || eviction.run())));
             }
-            // Even one that does nothing marks these modules as a single cache.
-            let eviction = eviction.clone();
-            holder.slots.push(Slot::Call(Box::new(move || {
-                eviction.as_ref().map_or(Ok(()), Eviction::run)
-            })));
         }
         Ok(())
     }

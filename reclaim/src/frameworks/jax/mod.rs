@@ -6,39 +6,39 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 
-use super::{BoxedInspector, Framework, Registration, loaded};
+use crate::base::modules::loaded;
 use crate::base::place::Place;
+use crate::base::registry::Provider;
 use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern};
-use crate::traits::{GrowthSettings, Usage};
+use crate::survey::{BoxedInspector, HeapHooks};
+use crate::traits::{GrowthSettings, Pool, Startup, Usage};
 
-const ARRAY: Kind = "jax array";
-static SHARD: Link = Link { label: " -> shards", native: true };
-static HOST_COPY: Link = Link { label: " -> cached copy on the host", native: false };
+const ARRAY: Kind = Kind { module: "jax", name: "array" };
+static SHARD: Link = Link::native("shards").ending_path();
+static HOST_COPY: Link = Link::python("cached copy on the host").ending_path();
 const FRACTIONS: [&str; 2] = ["XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"];
 
 struct Jax;
-inventory::submit!(Registration(&Jax));
+register!(Jax as Provider::framework("JAX", "jax") => HeapHooks, Pool, Startup);
 
-impl Framework for Jax {
-    fn module(&self) -> &'static str {
-        "jax"
-    }
-
-    fn name(&self) -> &'static str {
-        "JAX"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+impl HeapHooks for Jax {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
         let class = loaded(py, "jax._src.array")?.getattr("ArrayImpl")?;
-        Ok(Some(Box::new(Arrays {
+        Ok(Box::new(Arrays {
             shards: Getter::new(&class, "_arrays")?,
             sharding: Getter::new(&class, "_sharding")?,
             host_copy: Getter::new(&class, "_npy_value")?,
             class: class.cast_into()?,
-        })))
+        }))
     }
 
+    fn is_constant(&self, _: &Bound<'_, PyAny>, class: (&str, &str)) -> PyResult<bool> {
+        Ok(matches!(class, ("jaxlib._jax" | "jaxlib.xla_extension", "ArrayImpl")))
+    }
+}
+
+impl Pool for Jax {
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
         let usage = |gpu: Gpu| Usage {
             place: Place::Gpu(gpu.index),
@@ -47,13 +47,15 @@ impl Framework for Jax {
         };
         Ok(gpus(py)?.into_iter().map(usage).collect())
     }
+}
+
+impl Startup for Jax {
+    fn has_started_on(&self, py: Python<'_>, index: u32) -> PyResult<bool> {
+        Ok(gpus(py)?.iter().any(|gpu| gpu.index == index))
+    }
 
     fn never_returns_memory(&self, py: Python<'_>) -> PyResult<bool> {
         Ok(gpus(py)?.iter().any(|gpu| gpu.has_arena))
-    }
-
-    fn has_started_on(&self, py: Python<'_>, index: u32) -> PyResult<bool> {
-        Ok(gpus(py)?.iter().any(|gpu| gpu.index == index))
     }
 
     fn growth(&self, _py: Python<'_>) -> PyResult<Option<GrowthSettings>> {

@@ -7,42 +7,56 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 
-use super::{BoxedInspector, Framework, Registration};
 use crate::base::place::{Offload, Place};
-use crate::heap::reflect::Getter;
+use crate::base::registry::Provider;
+use crate::heap::reflect::{Getter, ancestry, type_text};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 use crate::offload::overlay;
-use crate::traits::Mover;
+use crate::survey::{BoxedInspector, HeapHooks};
 
-const ARRAY: Kind = "numpy array";
-static BASE: Link = Link { label: "", native: false };
-static ELEMENT: Link = Link { label: "[…]", native: false };
+const NUMPY: Provider = Provider::framework("numpy", "numpy");
+const ARRAY: Kind = Kind { module: "numpy", name: "array" };
+static BASE: Link = Link::python("");
+static ELEMENT: Link = Link::python("[…]");
 /// Asking for an address costs a microsecond, and counting a small array twice does no harm.
 const LOCATED_FROM_BYTES: u64 = 4096;
 
 struct NumPy;
-inventory::submit!(Registration(&NumPy));
+register!(NumPy as NUMPY => HeapHooks);
 
-impl Framework for NumPy {
-    fn module(&self) -> &'static str {
-        "numpy"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+impl HeapHooks for NumPy {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
         let array = py.import("numpy")?.getattr("ndarray")?;
-        Ok(Some(Box::new(Arrays {
+        Ok(Box::new(Arrays {
             base: Getter::new(&array, "base")?,
             nbytes: Getter::new(&array, "nbytes")?,
             dtype: Getter::new(&array, "dtype")?,
             flat: Getter::new(&array, "flat")?,
             interface: Getter::new(&array, "__array_interface__")?,
             array: array.cast_into()?,
-        })))
+        }))
     }
 
-    fn mover(&self) -> Option<&'static dyn Mover> {
-        Some(&mover::ArrayMover)
+    fn is_constant(&self, value: &Bound<'_, PyAny>, class: (&str, &str)) -> PyResult<bool> {
+        match class {
+            ("numpy", "ndarray") => is_read_only_array(value),
+            ("numpy" | "numpy.dtypes", _) => Ok(is_scalar_or_dtype(value)),
+            _ => Ok(false),
+        }
     }
+}
+
+/// NumPy keeps no record of writes.
+fn is_read_only_array(array: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let get = |name| Getter::new(array.get_type().as_any(), name)?.get(array);
+    Ok(!get("flags")?.getattr("writeable")?.is_truthy()?
+        && !get("dtype")?.getattr("hasobject")?.is_truthy()?
+        && get("base")?.is_none())
+}
+
+fn is_scalar_or_dtype(value: &Bound<'_, PyAny>) -> bool {
+    let is_one = |class| ["number", "bool", "dtype"].contains(&&*type_text(class, "__name__"));
+    ancestry(value).iter().any(is_one)
 }
 
 struct Arrays<'py> {

@@ -26,7 +26,8 @@ use crate::traits::{Mover, Selected};
 /// Left to threads, imports and `malloc`.
 const SPARE_MAPPINGS: usize = 4096;
 
-pub struct ArrayMover;
+struct ArrayMover;
+register!(ArrayMover as super::NUMPY => Mover);
 
 impl Mover for ArrayMover {
     fn kind(&self) -> Kind {
@@ -34,8 +35,8 @@ impl Mover for ArrayMover {
     }
 
     /// Each array costs mappings, of which a process may have some 65,000.
-    fn moves_small_buffers(&self) -> bool {
-        false
+    fn advice_for_small_buffers(&self) -> Option<&'static str> {
+        Some("np.stack() makes one that can go")
     }
 
     fn select<'a, 'py>(

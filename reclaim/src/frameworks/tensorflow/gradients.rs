@@ -10,43 +10,42 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyFunction, PyList, PyType};
 use rustc_hash::FxHashMap;
 
-use crate::frameworks::{BoxedInspector, Framework, Registration, loaded};
+use super::OPS;
+use crate::base::modules::loaded;
+use crate::base::registry::Provider;
+use crate::base::role::Role;
 use crate::heap::reflect::text;
 use crate::heap::{Findings, Heap, Inspector, Kind, Link, Pattern, raw};
-use crate::notebook::{Role, Slot};
-use crate::survey::Holder;
+use crate::notebook::Slot;
+use crate::survey::{BoxedInspector, HeapHooks, Holder, HolderHooks};
 
-const OPS: &str = "tensorflow.python.framework.ops";
-const GRAPH: Kind = "tensorflow function graph";
-static GRADIENT: Link = Link { label: " -> custom gradient", native: true };
+const PROVIDER: Provider =
+    Provider::framework("TensorFlow", "tensorflow.python.ops.custom_gradient");
+const GRAPH: Kind = Kind { module: "tensorflow", name: "function graph" };
+static GRADIENT: Link = Link::native("custom gradient").ending_path();
 
 struct Gradients;
-inventory::submit!(Registration(&Gradients));
+register!(Gradients as PROVIDER => HeapHooks, HolderHooks);
 
-impl Framework for Gradients {
-    fn module(&self) -> &'static str {
-        "tensorflow.python.ops.custom_gradient"
-    }
-
-    fn name(&self) -> &'static str {
-        "TensorFlow"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+impl HeapHooks for Gradients {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
         let mut gradients: FxHashMap<_, Vec<_>> = FxHashMap::default();
         for entry in entries(py)? {
             for graph in &entry.graphs {
                 gradients.entry(graph.as_ptr().addr()).or_default().push(entry.function.clone());
             }
         }
-        Ok(Some(Box::new(Graphs { class: graph_class(py)?, gradients })))
+        Ok(Box::new(Graphs { class: graph_class(py)?, gradients }))
     }
+}
 
+impl HolderHooks for Gradients {
     fn caches<'py>(&self, heap: &Heap<'py>) -> PyResult<Vec<Holder<'py>>> {
         let registry = registry(heap.py())?;
         let holder = |Entry { name, record, .. }| {
             let mut holder = Holder::new(Role::Hidden, "TensorFlow's gradient registry");
             holder.add(heap.node_of(&record).filter(|&node| heap.reaches_buffer(node))?, None);
+            holder.is_cache = true;
             let registry = registry.clone();
             holder.slots.push(Slot::Call(Box::new(move || registry.del_item(&name))));
             Some(holder)

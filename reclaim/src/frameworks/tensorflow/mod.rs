@@ -8,35 +8,30 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
-use super::{BoxedInspector, Framework, Registration, loaded};
 use crate::base::gpu::reset;
+use crate::base::modules::{imported, loaded};
 use crate::base::place::Place;
-use crate::heap::reflect::{Getter, imported};
+use crate::base::registry::Provider;
+use crate::heap::reflect::Getter;
 use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
-use crate::traits::{GrowthSettings, Usage};
+use crate::survey::{BoxedInspector, HeapHooks};
+use crate::traits::{GrowthSettings, Pool, Startup, Usage};
 
+const OPS: &str = "tensorflow.python.framework.ops";
 const CONTEXT: &str = "tensorflow.python.eager.context";
-const TENSOR: Kind = "tensorflow tensor";
+const TENSOR: Kind = Kind { module: "tensorflow", name: "tensor" };
 const DT_RESOURCE: u32 = 20;
 const POOLED: crate::traits::Setting = ("TF_GPU_ALLOCATOR", "cuda_malloc_async");
 /// Asking for an address waits for the device, and counting a small tensor twice does no harm.
 const LOCATED_FROM_BYTES: u64 = 1 << 16;
 
 struct TensorFlow;
-inventory::submit!(Registration(&TensorFlow));
+register!(TensorFlow as Provider::framework("TensorFlow", "tensorflow") => HeapHooks, Pool, Startup);
 
-impl Framework for TensorFlow {
-    fn module(&self) -> &'static str {
-        "tensorflow"
-    }
-
-    fn name(&self) -> &'static str {
-        "TensorFlow"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
-        let class = loaded(py, "tensorflow.python.framework.ops")?.getattr("EagerTensor")?;
-        Ok(Some(Box::new(Tensors {
+impl HeapHooks for TensorFlow {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
+        let class = loaded(py, OPS)?.getattr("EagerTensor")?;
+        Ok(Box::new(Tensors {
             device: Getter::new(&class, "device")?,
             backing_device: Getter::new(&class, "backing_device")?,
             handle_data: Getter::new(&class, "_handle_data")?,
@@ -45,9 +40,15 @@ impl Framework for TensorFlow {
                 .getattr("TFE_ToDlpackCapsule")?,
             gpus: gpus(py)?,
             class: class.cast_into()?,
-        })))
+        }))
     }
 
+    fn is_constant(&self, _: &Bound<'_, PyAny>, class: (&str, &str)) -> PyResult<bool> {
+        Ok(class == (OPS, "EagerTensor"))
+    }
+}
+
+impl Pool for TensorFlow {
     fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
         let mut usages = Vec::new();
         for (logical, gpu) in gpus(py)?.into_iter().enumerate() {
@@ -58,14 +59,16 @@ impl Framework for TensorFlow {
         }
         Ok(usages)
     }
+}
+
+impl Startup for TensorFlow {
+    fn has_started_on(&self, py: Python<'_>, gpu: u32) -> PyResult<bool> {
+        Ok(gpus(py)?.contains(&Some(gpu)))
+    }
 
     fn never_returns_memory(&self, py: Python<'_>) -> PyResult<bool> {
         let gives_back = std::env::var(POOLED.0).is_ok_and(|name| name.starts_with("cuda_malloc"));
         Ok(!gives_back && gpus(py)?.iter().any(Option::is_some))
-    }
-
-    fn has_started_on(&self, py: Python<'_>, gpu: u32) -> PyResult<bool> {
-        Ok(gpus(py)?.contains(&Some(gpu)))
     }
 
     fn may_lose_context(&self) -> bool {

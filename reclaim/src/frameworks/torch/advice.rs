@@ -6,8 +6,8 @@ use rustc_hash::FxHashMap;
 use super::walk::inspect::{DATA, GRAPH, MODULE, OPTIMIZER};
 use super::{TENSOR, Torch};
 use crate::base::place::{MIB, Place};
+use crate::base::role::Role;
 use crate::heap::{HolderId, Node, Tree};
-use crate::notebook::Role;
 use crate::survey::Survey;
 
 /// A tensor with no more elements than this is taken for a batch of losses.

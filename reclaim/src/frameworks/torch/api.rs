@@ -9,8 +9,8 @@ use pyo3::types::IntoPyDict;
 use rustc_hash::FxHashMap;
 
 use super::compat::{self, Feature, SelfTest, expect};
+use crate::base::modules::loaded;
 use crate::base::place::Place;
-use crate::frameworks::loaded;
 use crate::heap::reflect::{Getter, own_attribute};
 use crate::heap::{Heap, Node, raw};
 

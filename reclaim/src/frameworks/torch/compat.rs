@@ -7,7 +7,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 
 use crate::base::error::{ReclaimError, split_fatal};
-use crate::frameworks::loaded;
+use crate::base::modules::loaded;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Feature {
@@ -51,6 +51,14 @@ private_names! {
         Optional EMPTY_CACHE = "_cuda_emptyCache";
         Optional EMPTY_PINNED_CACHE = "_host_emptyCache";
         Optional COLLECT_IPC = "_cuda_ipc_collect";
+        Optional ALLOCATOR_BACKEND = "_cuda_getAllocatorBackend";
+        Optional CURRENT_ALLOCATOR = "_cuda_getAllocator";
+        Optional SET_ALLOCATOR_SETTINGS = "_accelerator_setAllocatorSettings";
+        Optional RESET_PEAKS = "_cuda_resetPeakMemoryStats";
+        Optional RESET_TOTALS = "_cuda_resetAccumulatedMemoryStats";
+        Optional ACCELERATOR_STATS = "_accelerator_getDeviceStats";
+        Optional RESET_ACCELERATOR_PEAKS = "_accelerator_resetPeakStats";
+        Optional RESET_ACCELERATOR_TOTALS = "_accelerator_resetAccumulatedStats";
         Optional CLEAR_WORKSPACES = "_cuda_clearCublasWorkspaces";
     }
     "_C._functions" {
@@ -74,6 +82,10 @@ private_names! {
         Walk RAW_SAVED_TENSORS = "_raw_saved_tensors";
         Walk SEQUENCE_NUMBER = "_sequence_nr";
     }
+    "cuda.memory" {
+        Optional SNAPSHOT = "_snapshot";
+        Optional SET_ALLOCATOR_SETTINGS_BEFORE_2_9 = "_set_allocator_settings";
+    }
     "autograd.graph" {
         Walk RUN_BACKWARD = "_engine_run_backward";
     }
@@ -82,6 +94,20 @@ private_names! {
     }
 }
 
+pub const NATIVE_MODULE: &str = "torch._C";
+pub const DYNAMO: &str = "torch._dynamo";
+pub const CONVERT_FRAME: &str = "torch._dynamo.convert_frame";
+pub const COMPILER_PACKAGES: [&str; 6] = [
+    DYNAMO,
+    "torch._inductor",
+    "torch._functorch",
+    "torch._subclasses",
+    "torch._guards",
+    "torch.fx",
+];
+/// The library of the caching allocator, and `c10::cuda::getCurrentCUDAStream` in it.
+pub const CUDA_LIBRARY: &str = "libc10_cuda.so";
+pub const CURRENT_STREAM: &str = "_ZN3c104cuda20getCurrentCUDAStreamEa";
 /// How a node's attributes begin that give a saved tensor without unpacking it.
 pub const RAW_SAVED_PREFIX: &str = "_raw_saved_";
 /// The dicts of an `nn.Module`, which the walk's self-test looks for.

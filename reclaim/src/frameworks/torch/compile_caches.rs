@@ -2,29 +2,23 @@
 //! keep memory alive that nothing else wants.
 
 use std::collections::BTreeSet;
-use std::sync::{Mutex, PoisonError};
 
+use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
+use super::compat;
 use super::walk::inspect::{CUDA_GRAPH, MODULE};
+use crate::base::modules::{imported, in_package};
 use crate::base::place::MIB;
-use crate::heap::reflect::{imported, in_package, text};
+use crate::base::role::Role;
+use crate::heap::reflect::text;
 use crate::heap::{HolderId, raw};
-use crate::notebook::{Role, Slot};
+use crate::notebook::Slot;
 use crate::survey::Survey;
 
-const PACKAGES: [&str; 6] = [
-    "torch._dynamo",
-    "torch._inductor",
-    "torch._functorch",
-    "torch._subclasses",
-    "torch._guards",
-    "torch.fx",
-];
-
 pub fn has_compiled(py: Python<'_>) -> PyResult<bool> {
-    let Some(frames) = imported(py, "torch._dynamo.convert_frame") else { return Ok(false) };
+    let Some(frames) = imported(py, compat::CONVERT_FRAME) else { return Ok(false) };
     frames.getattr("input_codes")?.getattr("seen")?.is_truthy()
 }
 
@@ -34,7 +28,7 @@ fn may_be_the_native_holder(survey: &Survey<'_>) -> PyResult<bool> {
     let compiled = has_compiled(survey.heap.py())?;
     let is_native = survey.held_by(|holder| holder.role == Role::Native);
     let held = survey.heap.buffers().filter(|&(node, _)| is_native(node)).map(|(_, buffer)| buffer);
-    let mut someone_elses = SOMEONE_ELSES.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut someone_elses = SOMEONE_ELSES.lock();
     if !compiled {
         *someone_elses = held.map(|buffer| buffer.address).collect();
         return Ok(false);
@@ -48,15 +42,15 @@ fn may_be_the_native_holder(survey: &Survey<'_>) -> PyResult<bool> {
 
 pub fn adopt(survey: &mut Survey<'_>) -> PyResult<()> {
     let py = survey.heap.py();
-    let Some(dynamo) = imported(py, "torch._dynamo").filter(|_| !survey.has_busy_thread()) else {
+    let Some(dynamo) = imported(py, compat::DYNAMO).filter(|_| !survey.has_busy_thread()) else {
         return Ok(());
     };
     // Compiled code hangs off code objects, where only reference counts reveal it.
     let compiled = may_be_the_native_holder(survey)?;
     let is_compilers = |id: &HolderId| match survey.holder(*id).role {
-        Role::Library => {
-            PACKAGES.iter().any(|package| in_package(&survey.holder(*id).name, package))
-        }
+        Role::Library => compat::COMPILER_PACKAGES
+            .iter()
+            .any(|package| in_package(&survey.holder(*id).name, package)),
         Role::Native => compiled,
         _ => false,
     };
@@ -79,7 +73,7 @@ pub fn adopt(survey: &mut Survey<'_>) -> PyResult<()> {
         if let Some(module) = imported(py, &holder.name) {
             holder.slots.extend(weak_caches(&module)?);
         }
-        holder.role = Role::Hidden;
+        (holder.role, holder.is_cache) = (Role::Hidden, true);
         holder.name = "torch.compile's caches".into();
     }
     Ok(())

@@ -10,50 +10,31 @@ mod pool;
 mod segments;
 mod storage;
 mod walk;
-mod writes;
 
 use api::Torch;
 use pyo3::prelude::*;
-use storage::{compact, mover, releaser};
 use walk::inspect::{MODULE, OPTIMIZER, STORAGE, TENSOR};
 use walk::{cycles, deep_graphs, inspect};
-pub use writes::is_unwritten_tensor;
 
-use super::{BoxedInspector, Framework, Hazards, Registration};
-use crate::base::notes::Notes;
-use crate::base::place::{Amounts, Place};
+use crate::base::place::Place;
+use crate::base::registry::Provider;
 use crate::heap::{Heap, HolderId, Kind, Node};
 use crate::notebook::Slot;
-use crate::report::Report;
-use crate::survey::Survey;
-use crate::traits::{Gauge, Mover, Overhead, Releaser, Usage};
+use crate::survey::{BoxedInspector, GraphCapture, HeapHooks, HolderHooks, Survey};
+use crate::traits::Startup;
+
+const TORCH: Provider = Provider::framework("torch", "torch");
 
 struct PyTorch;
-inventory::submit!(Registration(&PyTorch));
+register!(PyTorch as TORCH => HeapHooks, HolderHooks, GraphCapture, Startup);
 
-impl Framework for PyTorch {
-    fn module(&self) -> &'static str {
-        "torch"
+impl HeapHooks for PyTorch {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
+        Ok(Box::new(inspect::Tensors::new(py)?))
     }
 
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
-        Ok(Some(Box::new(inspect::Tensors::new(py)?)))
-    }
-
-    fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
-        pool::usage(py)
-    }
-
-    fn gauges(&self, py: Python<'_>) -> PyResult<Vec<Gauge>> {
-        pool::gauges(py)
-    }
-
-    fn trim(&self, py: Python<'_>, hazards: &Hazards, notes: &mut Notes) -> PyResult<()> {
-        pool::trim(py, hazards, notes)
-    }
-
-    fn drop_caches(&self, py: Python<'_>) -> PyResult<()> {
-        py.import("torch")?.call_method0("clear_autocast_cache").map(drop)
+    fn opaque_kinds(&self) -> &'static [Kind] {
+        &[MODULE, TENSOR]
     }
 
     fn reference_corrections(&self, heap: &Heap<'_>) -> PyResult<Vec<(Node, isize)>> {
@@ -76,6 +57,15 @@ impl Framework for PyTorch {
         Ok(corrections)
     }
 
+    fn is_constant(&self, value: &Bound<'_, PyAny>, class: (&str, &str)) -> PyResult<bool> {
+        match class {
+            ("torch", "Tensor") => is_unwritten(value),
+            _ => Ok(matches!(class, ("torch", "dtype" | "device"))),
+        }
+    }
+}
+
+impl HolderHooks for PyTorch {
     fn adopt_caches(&self, survey: &mut Survey<'_>) -> PyResult<()> {
         compile_caches::adopt(survey)
     }
@@ -93,38 +83,6 @@ impl Framework for PyTorch {
             || cycles::suspects(&survey.heap).any(is_let_go))
     }
 
-    fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {
-        survey.heap.all(inspect::CUDA_GRAPH).next().is_some()
-    }
-
-    fn may_have_captured(&self, py: Python<'_>) -> bool {
-        api::may_have_captured(py)
-    }
-
-    fn mover(&self) -> Option<&'static dyn Mover> {
-        Some(&mover::StorageMover)
-    }
-
-    fn releaser(&self) -> Option<&'static dyn Releaser> {
-        Some(&releaser::StorageReleaser)
-    }
-
-    fn compaction_gain(&self, py: Python<'_>) -> PyResult<Amounts> {
-        compact::gain(py)
-    }
-
-    fn compact(&self, survey: &Survey<'_>, report: &mut Report) -> PyResult<()> {
-        compact::compact(survey, report)
-    }
-
-    fn overhead(&self, survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
-        segments::overhead(survey)
-    }
-
-    fn forecast(&self, survey: &Survey<'_>, freed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
-        segments::forecast(survey, freed)
-    }
-
     fn advise(
         &self,
         survey: &Survey<'_>,
@@ -133,13 +91,34 @@ impl Framework for PyTorch {
     ) -> PyResult<Option<String>> {
         advice::advise(survey, holder, place)
     }
+}
 
-    fn opaque_kinds(&self) -> &'static [Kind] {
-        &[MODULE, TENSOR]
+impl GraphCapture for PyTorch {
+    fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {
+        survey.heap.all(inspect::CUDA_GRAPH).next().is_some()
     }
 
+    fn may_have_captured(&self, py: Python<'_>) -> bool {
+        api::may_have_captured(py)
+    }
+
+    fn how_to_delete(&self) -> &'static str {
+        "Delete the graph (for torch.compile, call torch.compiler.reset())"
+    }
+}
+
+impl Startup for PyTorch {
     /// Torch does not say on which devices it has streams and handles.
     fn has_started_on(&self, py: Python<'_>, _gpu: u32) -> PyResult<bool> {
         Ok(api::started_cuda(py)?.is_some())
     }
+}
+
+/// A tensor that takes gradients is a weight, and NumPy's view of one writes without a trace.
+/// Lending a storage to NumPy is what stops it from being resizable.
+fn is_unwritten(tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+    let torch = Torch::new(tensor.py())?;
+    Ok(torch.get(tensor, compat::VERSION)?.extract::<u64>()? == 0
+        && !torch.flag(tensor, "requires_grad")?
+        && torch.call("untyped_storage", (tensor,))?.call_method0("resizable")?.is_truthy()?)
 }

@@ -3,83 +3,118 @@
 use pyo3::intern;
 use pyo3::prelude::*;
 
+use super::allocator::{self, Backend};
 use super::api::started_cuda;
-use super::compat;
+use super::{PyTorch, TORCH, compat, segments};
 use crate::base::error::split_fatal;
+use crate::base::modules::loaded;
 use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::frameworks::{Hazards, loaded};
-use crate::traits::{Gauge, Usage};
+use crate::base::place::{Amounts, Place};
+use crate::heap::Node;
+use crate::survey::{FindHazards, Hazards, Survey};
+use crate::traits::{Gauge, Overhead, Pool, Usage};
 
-pub fn usage(py: Python<'_>) -> PyResult<Vec<Usage>> {
-    // A pluggable allocator keeps its own count, and ours is read in `variants`.
-    if crate::frameworks::torch::allocator::is_pluggable(py)? {
-        return Ok(Vec::new());
-    }
-    let mut usages: Vec<Usage> = gauges(py)?.into_iter().map(|gauge| gauge.usage).collect();
-    usages.retain(|usage| usage.live_bytes + usage.cached_bytes > 0);
-    super::segments::move_host_share(py, &mut usages)?;
-    Ok(usages)
-}
+register!(PyTorch as TORCH => Pool);
 
-pub fn gauges(py: Python<'_>) -> PyResult<Vec<Gauge>> {
-    if started_cuda(py)?.is_none() {
-        return Ok(Vec::new());
-    }
-    // This runs after every cell, so it skips the public functions, which are covers over these.
-    let (native, mut gauges) = (loaded(py, "torch._C")?, Vec::new());
-    for device in 0..native.call_method0(intern!(py, compat::DEVICE_COUNT))?.extract()? {
-        let stats = native.call_method1(intern!(py, compat::MEMORY_STATS), (device,))?;
-        let read = |name: &str, count: &str| {
-            stats.get_item(name)?.get_item(intern!(py, "all"))?.get_item(count)?.extract::<u64>()
-        };
-        let (live_bytes, reserved_bytes) =
-            (read("allocated_bytes", "current")?, read("reserved_bytes", "current")?);
-        // Only torch's own cache keeps these sums. Other backends leave them at zero.
-        let sum = |name| read(name, "allocated").ok().filter(|&bytes| bytes > 0);
-        let peak_bytes = read("allocated_bytes", "peak").ok();
-        if reserved_bytes > 0 || peak_bytes > Some(0) {
-            let cached_bytes = reserved_bytes.saturating_sub(live_bytes);
-            gauges.push(Gauge {
-                usage: Usage { place: Place::Gpu(device), live_bytes, cached_bytes },
-                peak_bytes,
-                ever_allocated_bytes: sum("allocated_bytes"),
-                ever_reserved_bytes: sum("reserved_bytes"),
-            });
+impl Pool for PyTorch {
+    fn usage(&self, py: Python<'_>) -> PyResult<Vec<Usage>> {
+        // A pluggable allocator keeps its own count, and ours is read in `own_allocators`.
+        if allocator::backend(py)? == Backend::Pluggable {
+            return Ok(Vec::new());
         }
+        let mut usages: Vec<Usage> =
+            self.gauges(py)?.into_iter().map(|gauge| gauge.usage).collect();
+        usages.retain(|usage| usage.live_bytes + usage.cached_bytes > 0);
+        segments::move_host_share(py, &mut usages)?;
+        Ok(usages)
     }
-    Ok(gauges)
-}
 
-pub fn trim(py: Python<'_>, hazards: &Hazards, notes: &mut Notes) -> PyResult<()> {
-    let Some(cuda) = started_cuda(py)? else { return Ok(()) };
-    let torch = py.import("torch")?;
-    let native = torch.getattr(compat::NATIVE)?;
-    let mut steps = Vec::new();
-    if hazards.captured_graph {
-        notes.add("cuBLAS workspaces and cuFFT plans were kept, because a live CUDA graph may point at them");
-    } else if hazards.busy_thread {
-        notes.add(
+    fn gauges(&self, py: Python<'_>) -> PyResult<Vec<Gauge>> {
+        if started_cuda(py)?.is_none() {
+            return Ok(Vec::new());
+        }
+        // This runs after every cell, so it skips the public functions, which are covers over these.
+        let (native, mut gauges) = (loaded(py, compat::NATIVE_MODULE)?, Vec::new());
+        for device in 0..native.call_method0(intern!(py, compat::DEVICE_COUNT))?.extract()? {
+            let stats = native.call_method1(intern!(py, compat::MEMORY_STATS), (device,))?;
+            let read = |name: &str, count: &str| {
+                stats
+                    .get_item(name)?
+                    .get_item(intern!(py, "all"))?
+                    .get_item(count)?
+                    .extract::<u64>()
+            };
+            let (live_bytes, reserved_bytes) =
+                (read("allocated_bytes", "current")?, read("reserved_bytes", "current")?);
+            // Only torch's own cache keeps these sums. Other backends leave them at zero.
+            let sum = |name| read(name, "allocated").ok().filter(|&bytes| bytes > 0);
+            let peak_bytes = read("allocated_bytes", "peak").ok();
+            if reserved_bytes > 0 || peak_bytes > Some(0) {
+                let cached_bytes = reserved_bytes.saturating_sub(live_bytes);
+                gauges.push(Gauge {
+                    usage: Usage { place: Place::Gpu(device), live_bytes, cached_bytes },
+                    peak_bytes,
+                    ever_allocated_bytes: sum("allocated_bytes"),
+                    ever_reserved_bytes: sum("reserved_bytes"),
+                });
+            }
+        }
+        Ok(gauges)
+    }
+
+    fn trim(&self, py: Python<'_>, hazards: &Hazards, notes: &mut Notes) -> PyResult<()> {
+        let Some(cuda) = started_cuda(py)? else { return Ok(()) };
+        let torch = py.import("torch")?;
+        let native = torch.getattr(compat::NATIVE)?;
+        let mut steps = Vec::new();
+        if hazards.graph.is_some() {
+            notes.add("cuBLAS workspaces and cuFFT plans were kept, because a live CUDA graph may point at them");
+        } else if hazards.busy_thread {
+            notes.add(
             "cuBLAS workspaces and cuFFT plans were kept, because another thread may be using them",
         );
-    } else if !hazards.unsurveyed {
-        steps.push(("cuBLAS workspaces", native.call_method0(compat::CLEAR_WORKSPACES).map(drop)));
-        steps.push(("cuFFT plans", clear_fft_plans(&torch, &cuda)));
-    }
-    // The public `ipc_collect` and `empty_cache` are thin covers over these.
-    for (what, function) in [
-        ("IPC cache", compat::COLLECT_IPC),
-        ("cache", compat::EMPTY_CACHE),
-        ("pinned memory", compat::EMPTY_PINNED_CACHE),
-    ] {
-        steps.push((what, native.call_method0(function).map(drop)));
-    }
-    for (what, outcome) in steps {
-        if let Err(error) = split_fatal(py, outcome)? {
-            notes.add(format!("torch could not clear its {what}: {error}"));
+        } else if !hazards.unsurveyed {
+            steps.push((
+                "cuBLAS workspaces",
+                native.call_method0(compat::CLEAR_WORKSPACES).map(drop),
+            ));
+            steps.push(("cuFFT plans", clear_fft_plans(&torch, &cuda)));
         }
+        // The public `ipc_collect` and `empty_cache` are thin covers over these.
+        for (what, function) in [
+            ("IPC cache", compat::COLLECT_IPC),
+            ("cache", compat::EMPTY_CACHE),
+            ("pinned memory", compat::EMPTY_PINNED_CACHE),
+        ] {
+            steps.push((what, native.call_method0(function).map(drop)));
+        }
+        for (what, outcome) in steps {
+            if let Err(error) = split_fatal(py, outcome)? {
+                notes.add(format!("torch could not clear its {what}: {error}"));
+            }
+        }
+        Ok(())
     }
-    Ok(())
+
+    fn counts_default_pool(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(allocator::backend(py)? == Backend::Async)
+    }
+
+    fn drop_caches(&self, py: Python<'_>, _: FindHazards<'_>) -> PyResult<()> {
+        loaded(py, "torch")?.call_method0("clear_autocast_cache").map(drop)
+    }
+
+    fn overhead(&self, survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
+        segments::overhead(survey)
+    }
+
+    fn forecast(
+        &self,
+        survey: &Survey<'_>,
+        is_freed: &dyn Fn(Node) -> bool,
+    ) -> PyResult<Option<Amounts>> {
+        segments::forecast(survey, is_freed).map(Some)
+    }
 }
 
 fn clear_fft_plans(torch: &Bound<'_, PyModule>, cuda: &Bound<'_, PyAny>) -> PyResult<()> {

@@ -4,12 +4,11 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 use vramreclaim_allocator::ledger;
 
-use super::allocator::has_own_cache;
+use super::allocator::{Backend, backend};
 use super::api::started_cuda;
 use crate::base::place::{Amounts, MIB, Place};
-use crate::frameworks::{Hazards, buffers_of};
-use crate::heap::Node;
-use crate::survey::Survey;
+use crate::heap::{Buffer, Node};
+use crate::survey::{Hazards, Survey};
 use crate::traits::{Overhead, Usage};
 
 /// Torch's defaults for cuBLAS (Hopper and later; earlier; deterministic mode) and cuBLASLt.
@@ -54,7 +53,7 @@ impl Block {
 /// `None` if torch has not started, or is not using its own cache.
 pub fn segments(py: Python<'_>) -> PyResult<Option<Vec<Segment>>> {
     match started_cuda(py)? {
-        Some(cuda) if has_own_cache(py)? => {
+        Some(cuda) if backend(py)? == Backend::Native => {
             cuda.call_method0("memory_snapshot")?.extract().map(Some)
         }
         _ => Ok(None),
@@ -104,12 +103,16 @@ pub fn sparse(py: Python<'_>) -> PyResult<Vec<Segment>> {
         .collect())
 }
 
+fn storages<'a>(survey: &'a Survey<'_>) -> impl Iterator<Item = (Node, Buffer)> + 'a {
+    survey.heap.buffers().filter(|&(node, _)| survey.heap.is(node, super::STORAGE))
+}
+
 /// The storages that the walk found, by address.
 pub struct Storages(FxHashMap<usize, Node>);
 
 impl Storages {
     pub fn of(survey: &Survey<'_>) -> Self {
-        Self(buffers_of(survey, "torch").map(|(node, buffer)| (buffer.address, node)).collect())
+        Self(storages(survey).map(|(node, buffer)| (buffer.address, node)).collect())
     }
 
     pub fn at(&self, block: &Block) -> Option<Node> {
@@ -144,12 +147,12 @@ pub fn overhead(survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
 
 pub fn forecast(survey: &Survey<'_>, is_freed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {
     let segments = segments(survey.heap.py())?;
-    let dying = buffers_of(survey, "torch")
+    let dying = storages(survey)
         .filter(|&(node, buffer)| is_freed(node) && !(buffer.place.is_gpu() && segments.is_some()));
     let mut returned: Amounts = dying.flat_map(|(_, buffer)| buffer.amounts()).collect();
 
     let (storages, hazards) = (Storages::of(survey), Hazards::of(survey));
-    let workspaces_go = !hazards.captured_graph && !hazards.busy_thread;
+    let workspaces_go = hazards.graph.is_none() && !hazards.busy_thread;
     let goes = |block: &Block| {
         !block.is_allocated()
             || storages.at(block).is_some_and(is_freed)

@@ -8,6 +8,7 @@ use vramreclaim_allocator::torch::exception::{self, Class};
 use vramreclaim_allocator::torch::exports::{self, Hooks};
 
 use crate::base::error::ReclaimError;
+use crate::frameworks::torch::compat;
 
 #[derive(Clone, Copy)]
 enum Query {
@@ -18,15 +19,16 @@ enum Query {
 
 /// The functions of `torch._C` that raise under a pluggable allocator. Each takes a device index.
 const REFUSED: [(&str, Query); 6] = [
-    ("_cuda_memoryStats", Query::Statistics),
-    ("_cuda_resetPeakMemoryStats", Query::ResetPeaks),
-    ("_cuda_resetAccumulatedMemoryStats", Query::ResetTotals),
-    ("_accelerator_getDeviceStats", Query::Statistics),
-    ("_accelerator_resetPeakStats", Query::ResetPeaks),
-    ("_accelerator_resetAccumulatedStats", Query::ResetTotals),
+    (compat::MEMORY_STATS, Query::Statistics),
+    (compat::RESET_PEAKS, Query::ResetPeaks),
+    (compat::RESET_TOTALS, Query::ResetTotals),
+    (compat::ACCELERATOR_STATS, Query::Statistics),
+    (compat::RESET_ACCELERATOR_PEAKS, Query::ResetPeaks),
+    (compat::RESET_ACCELERATOR_TOTALS, Query::ResetTotals),
 ];
 
-pub fn create<'py>(torch: &Bound<'py, PyModule>, variant: Variant) -> PyResult<Bound<'py, PyAny>> {
+pub fn create(py: Python<'_>, variant: Variant) -> PyResult<Bound<'_, PyAny>> {
+    let torch = super::import(py)?;
     // Torch never checks for null, so an allocation can fail safely only by throwing.
     if [exception::OUT_OF_MEMORY, exception::ERROR].map(Class::find).iter().any(Option::is_none) {
         return Err(ReclaimError::new_err(
@@ -35,7 +37,7 @@ pub fn create<'py>(torch: &Bound<'py, PyModule>, variant: Variant) -> PyResult<B
         ));
     }
     let (name, hooks) = (variant.name(), exports::hooks(variant));
-    let path = torch.py().import("reclaim._core")?.getattr("__file__")?;
+    let path = py.import("reclaim._core")?.getattr("__file__")?;
     let class = torch.getattr("cuda")?.getattr("memory")?.getattr("CUDAPluggableAllocator")?;
     let [malloc, free] =
         ["malloc", "free"].map(|function| format!("vramreclaim_{function}_{name}"));
@@ -52,7 +54,7 @@ pub fn create<'py>(torch: &Bound<'py, PyModule>, variant: Variant) -> PyResult<B
         allocator.call_method1(setter, (hook,))?;
     }
 
-    let native = torch.getattr("_C")?;
+    let native = torch.getattr(compat::NATIVE)?;
     for (name, query) in REFUSED {
         if let Some(original) = native.getattr_opt(name)? {
             let (allocator, original) = (allocator.clone().unbind(), original.unbind());
@@ -76,7 +78,11 @@ impl Answer {
     #[pyo3(signature = (*arguments))]
     fn __call__(&self, arguments: &Bound<'_, PyTuple>) -> PyResult<Py<PyAny>> {
         let py = arguments.py();
-        if !py.import("torch._C")?.call_method0("_cuda_getAllocator")?.is(&self.allocator) {
+        if !py
+            .import(compat::NATIVE_MODULE)?
+            .call_method0(compat::CURRENT_ALLOCATOR)?
+            .is(&self.allocator)
+        {
             return self.original.call1(py, arguments);
         }
         let (device,) = arguments.extract()?;

@@ -11,7 +11,7 @@ use vramreclaim_platform::cuda::Context;
 use vramreclaim_platform::host::got::Import;
 use vramreclaim_platform::host::libraries::open_loaded;
 
-pub const LIBRARY: &str = "libc10_cuda.so";
+use crate::frameworks::torch::compat::{CUDA_LIBRARY, CURRENT_STREAM};
 
 type Malloc = extern "C" fn(&mut usize, usize) -> u32;
 type Free = extern "C" fn(usize) -> u32;
@@ -22,8 +22,6 @@ struct Stream {
     device: [i8; 2],
     id: i64,
 }
-
-const CURRENT_STREAM: &str = "_ZN3c104cuda20getCurrentCUDAStreamEa";
 
 struct Originals {
     malloc: Malloc,
@@ -39,12 +37,12 @@ pub fn install() -> bool {
 }
 
 fn find_and_redirect() -> Option<()> {
-    let malloc_slot = Import::find(LIBRARY, "cudaMalloc")?;
-    let free_slot = Import::find(LIBRARY, "cudaFree")?;
+    let malloc_slot = Import::find(CUDA_LIBRARY, "cudaMalloc")?;
+    let free_slot = Import::find(CUDA_LIBRARY, "cudaFree")?;
     // SAFETY: the signatures are those in `cuda_runtime_api.h` and `CUDAStream.h`. The originals
     // are known before any call can arrive, and our free is in place before our first segment.
     unsafe {
-        let current_stream = *open_loaded(LIBRARY)?.get(CURRENT_STREAM).ok()?;
+        let current_stream = *open_loaded(CUDA_LIBRARY)?.get(CURRENT_STREAM).ok()?;
         ORIGINALS.get_or_init(|| Originals {
             malloc: transmute::<usize, Malloc>(malloc_slot.original),
             free: transmute::<usize, Free>(free_slot.original),

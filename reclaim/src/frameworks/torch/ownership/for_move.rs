@@ -7,9 +7,9 @@ use pyo3::types::PyType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::models::{optimizer_state, other_models, owner};
+use crate::base::role::Role;
 use crate::frameworks::torch::walk::inspect::{DATA, FUNCTION, MODULE, NODE, OPTIMIZER};
 use crate::heap::{HolderId, Node};
-use crate::notebook::Role;
 use crate::survey::Survey;
 use crate::traits::Contents;
 

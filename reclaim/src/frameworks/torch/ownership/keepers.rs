@@ -8,12 +8,13 @@ use pyo3::types::{PyDict, PyList, PySet, PyTuple};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::models::parameter_groups;
+use crate::base::role::Role;
 use crate::frameworks::torch::TENSOR;
 use crate::frameworks::torch::compat::{BUFFERS, PARAMETERS};
 use crate::frameworks::torch::walk::inspect::{FUNCTION, NODE, OPTIMIZER};
 use crate::heap::reflect::own_attribute;
 use crate::heap::{Heap, HolderId, Node, raw};
-use crate::notebook::{Role, is_installed};
+use crate::notebook::is_installed;
 use crate::survey::Survey;
 
 /// What lies between a variable and a tensor. Later ones say less about the user's intent.
@@ -107,7 +108,7 @@ fn optimizer_parts(heap: &Heap<'_>) -> FxHashSet<Node> {
 }
 
 fn parameter_class(py: Python<'_>) -> Option<Bound<'_, pyo3::types::PyType>> {
-    own_attribute(crate::heap::reflect::imported(py, "torch.nn")?.as_any(), "Parameter")?
+    own_attribute(crate::base::modules::imported(py, "torch.nn")?.as_any(), "Parameter")?
         .cast_into()
         .ok()
 }

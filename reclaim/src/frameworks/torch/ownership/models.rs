@@ -5,12 +5,12 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::base::role::Role;
 use crate::frameworks::torch::TENSOR;
 use crate::frameworks::torch::compat::{BUFFERS, PARAMETERS, SUBMODULES};
 use crate::frameworks::torch::walk::inspect::{DATA, MODULE, OPTIMIZER};
 use crate::heap::reflect::{own_attribute, text};
 use crate::heap::{Heap, HolderId, Node, raw};
-use crate::notebook::Role;
 use crate::survey::{Holder, Survey};
 
 /// The holders that remain once the `leaving` variables and the hidden references are gone.

@@ -9,62 +9,77 @@ use crate::base::error::ReclaimError;
 use crate::base::place::{Amounts, Place};
 use crate::base::ram;
 use crate::frameworks::torch::segments::{Segment, Storages};
-use crate::frameworks::torch::{compat, segments};
+use crate::frameworks::torch::{TORCH, compat, segments};
 use crate::heap::Node;
 use crate::offload;
 use crate::offload::{Destination, MoveItem, MoveOptions, Selection};
 use crate::report::{Item, Report};
 use crate::survey::Survey;
+use crate::traits::Compactor;
 
 /// Half-way through, variables that the user never named are on the CPU, so Ctrl-C must wait.
 const OPTIONS: MoveOptions<'_> =
     MoveOptions { label: "Compacting", folder: None, is_interruptible: false };
 
-pub fn compact(survey: &Survey<'_>, report: &mut Report) -> PyResult<()> {
-    let py = survey.heap.py();
-    let (storages, mut leaving) = (Storages::of(survey), StorageMove::new(survey, &[])?);
-    let mut room = ram::now()?.room_bytes();
-    for segment in segments::sparse(py)? {
-        let origin = Place::Gpu(segment.device);
-        let checked = match segment.live_bytes() <= room {
-            true => check(&segment, &storages, &leaving)?,
-            false => Err("RAM is short".into()),
+struct Compaction;
+register!(Compaction as TORCH => Compactor);
+
+impl Compactor for Compaction {
+    fn gain(&self, py: Python<'_>) -> PyResult<Amounts> {
+        let gain = |segment: &Segment| {
+            (Place::Gpu(segment.device), segment.total_size - segment.live_bytes())
         };
-        match checked {
-            Ok(survivors) => {
-                room -= segment.live_bytes();
-                let destination = Destination::Allocated(Place::Host);
-                for (node, aliases) in survivors {
-                    leaving.add(MoveItem { node, bytes: 0, origin, destination }, aliases)?;
-                }
-            }
-            Err(reason) => {
-                let name = format!("a segment pinned by a tensor: {reason}");
-                report.skipped.push(Item::new(name, origin, segment.total_size));
-            }
-        }
+        Ok(segments::sparse(py)?.iter().map(gain).collect())
     }
 
-    offload::run(py, &mut [&mut leaving], &OPTIONS)?;
-    let return_trip = |leaving: &mut StorageMove<'_, '_>| {
-        leaving.continue_from_copies()?;
-        // Any Python code that ran here could raise a pending Ctrl-C, so the cache is emptied natively.
-        let emptied = leaving.gate.torch.native.call_method0(compat::EMPTY_CACHE).map(drop);
-        leaving
-            .items()
-            .iter_mut()
-            .for_each(|item| item.destination = Destination::Allocated(item.origin));
-        offload::run(py, &mut [leaving], &OPTIONS).map(|_| emptied)
-    };
-    return_trip(&mut leaving).map_err(|error| {
+    fn compact(&self, survey: &Survey<'_>, report: &mut Report) -> PyResult<()> {
+        let py = survey.heap.py();
+        let (storages, mut leaving) = (Storages::of(survey), StorageMove::new(survey, &[])?);
+        let mut room = ram::now()?.room_bytes();
+        for segment in segments::sparse(py)? {
+            let origin = Place::Gpu(segment.device);
+            let checked = match segment.live_bytes() <= room {
+                true => check(&segment, &storages, &leaving)?,
+                false => Err("RAM is short".into()),
+            };
+            match checked {
+                Ok(survivors) => {
+                    room -= segment.live_bytes();
+                    let destination = Destination::Allocated(Place::Host);
+                    for (node, aliases) in survivors {
+                        leaving.add(MoveItem { node, bytes: 0, origin, destination }, aliases)?;
+                    }
+                }
+                Err(reason) => {
+                    let name = format!("a segment pinned by a tensor: {reason}");
+                    report.skipped.push(Item::new(name, origin, segment.total_size));
+                }
+            }
+        }
+
+        offload::run(py, &mut [&mut leaving], &OPTIONS)?;
+        let return_trip = |leaving: &mut StorageMove<'_, '_>| {
+            leaving.continue_from_copies()?;
+            // Any Python code that ran here could raise a pending Ctrl-C, so the cache is emptied natively.
+            let emptied = leaving.gate.torch.native.call_method0(compat::EMPTY_CACHE).map(drop);
+            leaving
+                .items()
+                .iter_mut()
+                .for_each(|item| item.destination = Destination::Allocated(item.origin));
+            offload::run(py, &mut [leaving], &OPTIONS).map(|_| emptied)
+        };
+        return_trip(&mut leaving).map_err(|error| {
         ReclaimError::new_err(format!(
             "some tensors are whole but parked in RAM, as they could not go back ({error}). Run restore()"
         ))
     })??;
-    let moved: Amounts =
-        leaving.items().iter().map(|item| (item.origin, item.bytes as u64)).collect();
-    report.moved.extend(moved.iter().map(|(place, bytes)| Item::new("Compacted", place, bytes)));
-    Ok(())
+        let moved: Amounts =
+            leaving.items().iter().map(|item| (item.origin, item.bytes as u64)).collect();
+        report
+            .moved
+            .extend(moved.iter().map(|(place, bytes)| Item::new("Compacted", place, bytes)));
+        Ok(())
+    }
 }
 
 /// One block that must stay makes moving the others pointless.
@@ -82,11 +97,4 @@ fn check<'py>(
         }
     }
     Ok(Ok(survivors))
-}
-
-/// The most that compaction could give back on each GPU.
-pub fn gain(py: Python<'_>) -> PyResult<Amounts> {
-    let gain =
-        |segment: &Segment| (Place::Gpu(segment.device), segment.total_size - segment.live_bytes());
-    Ok(segments::sparse(py)?.iter().map(gain).collect())
 }

@@ -15,9 +15,9 @@ use super::origin::OriginMark;
 use super::parked_models;
 use super::rebind::{Rebinder, geometry};
 use crate::base::place::{Offload, Place};
-use crate::frameworks::torch::allocator::has_own_cache;
+use crate::frameworks::torch::allocator::{Backend, backend};
 use crate::frameworks::torch::ownership::{for_move, models};
-use crate::frameworks::torch::{STORAGE, TENSOR, compat};
+use crate::frameworks::torch::{STORAGE, TENSOR, TORCH, compat};
 use crate::heap::{Buffer, HolderId, Kind, Node};
 use crate::notebook::Target;
 use crate::offload::disk::{DiskStore, Files};
@@ -27,7 +27,8 @@ use crate::offload::{Destination, Exclusive, MoveItem, Refusal, Selection, exten
 use crate::survey::Survey;
 use crate::traits::{Contents, Mover, Selected};
 
-pub struct StorageMover;
+struct StorageMover;
+register!(StorageMover as TORCH => Mover);
 
 impl Mover for StorageMover {
     fn kind(&self) -> Kind {
@@ -113,7 +114,11 @@ impl<'a, 'py> StorageMove<'a, 'py> {
             sources: Vec::new(),
             prepared: Vec::new(),
             files: None,
-            granule: if has_own_cache(survey.heap.py())? { extent::ALIGNMENT } else { 1 },
+            granule: if backend(survey.heap.py())? == Backend::Native {
+                extent::ALIGNMENT
+            } else {
+                1
+            },
             has_driver: device::in_use().next().is_some(),
             rebinder: Rebinder::new(&gate.torch)?,
             gate,

@@ -92,7 +92,7 @@ pub fn strays(heap: &Heap<'_>) -> PyResult<FxHashMap<Node, Place>> {
     let mut found = FxHashMap::default();
     let claim = |found: &mut FxHashMap<Node, Place>, tensor, gpu| {
         let is_unmarked = |&storage: &Node| {
-            heap.enclosing_buffer(storage)
+            heap.buffer(heap.enclosing(storage).unwrap_or(storage))
                 .is_some_and(|it| it.place == Place::Host && it.offload.is_none())
         };
         found.extend(buffers(heap, tensor).filter(is_unmarked).map(|storage| (storage, gpu)));

@@ -7,13 +7,14 @@ use super::gate::{Aliases, Gate, Operation};
 use super::tombstone::Tombstones;
 use crate::frameworks::torch::ownership::for_release::property;
 use crate::frameworks::torch::ownership::models;
-use crate::frameworks::torch::{OPTIMIZER, STORAGE};
+use crate::frameworks::torch::{OPTIMIZER, STORAGE, TORCH};
 use crate::heap::{Kind, Node};
 use crate::offload::Exclusive;
 use crate::survey::Survey;
 use crate::traits::{ReleaseRequest, Releaser, Taken};
 
-pub struct StorageReleaser;
+struct StorageReleaser;
+register!(StorageReleaser as TORCH => Releaser);
 
 impl Releaser for StorageReleaser {
     fn kind(&self) -> Kind {

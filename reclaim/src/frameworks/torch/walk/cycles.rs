@@ -7,9 +7,10 @@ use pyo3::prelude::*;
 use pyo3::types::PyFunction;
 
 use super::inspect::{BASE, FUNCTION, GRAD, GRAPH, HOOKS, NODE, UNPACK_HOOK};
-use crate::frameworks::torch::{TENSOR, Torch};
+use crate::base::role::Role;
+use crate::frameworks::torch::{TENSOR, TORCH, Torch};
 use crate::heap::{Heap, Node};
-use crate::notebook::{Role, Slot};
+use crate::notebook::Slot;
 use crate::survey::Survey;
 
 /// Where a cycle could leave the graph: at a gradient, or for a Python object.
@@ -58,8 +59,7 @@ pub fn cuts<'py>(survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
     let only_garbage_holds = survey.held_only_by(|holder| holder.role == Role::Garbage);
     let is_garbage = |node: &Node| heap.reaches_buffer(*node) && only_garbage_holds(*node);
     // Without its corrections to the counts, what C++ holds would pass for garbage.
-    if survey.unseen_frameworks.contains(&"torch") || !suspects(heap).any(|node| is_garbage(&node))
-    {
+    if survey.unseen.contains(&TORCH) || !suspects(heap).any(|node| is_garbage(&node)) {
         return Ok(Vec::new());
     }
     let torch = Torch::new(py)?;

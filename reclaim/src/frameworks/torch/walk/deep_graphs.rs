@@ -7,8 +7,8 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::mem;
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
+use parking_lot::{Mutex, MutexGuard};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -26,7 +26,7 @@ const INTERVAL_NODES: u64 = 1024;
 /// By a node's address, how many `IterativeDrop`s hold it.
 fn held() -> MutexGuard<'static, BTreeMap<usize, isize>> {
     static HELD: Mutex<BTreeMap<usize, isize>> = Mutex::new(BTreeMap::new());
-    HELD.lock().unwrap_or_else(PoisonError::into_inner)
+    HELD.lock()
 }
 
 /// Takes our own references off the counts of the nodes that they hold.

@@ -11,33 +11,34 @@ use rustc_hash::FxHashMap;
 
 use super::backward_watch::{BackwardWatch, another_thread_uses_torch};
 use super::deep_graphs::DeepGraphs;
+use crate::base::modules::imported;
 use crate::base::place::{Offload, Place};
 use crate::frameworks::torch::storage::data_ptr::{Layout, Owner};
 use crate::frameworks::torch::storage::origin::OriginMark;
 use crate::frameworks::torch::{Torch, compat};
-use crate::heap::reflect::{Getter, class_name, imported, own_attribute, type_attribute};
+use crate::heap::reflect::{Getter, class_name, own_attribute, type_attribute};
 use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
 
-pub const TENSOR: Kind = "torch tensor";
+pub const TENSOR: Kind = Kind { module: "torch", name: "tensor" };
 /// Torch keeps one Python object for each storage, so that object stands for the buffer.
-pub const STORAGE: Kind = "torch storage";
-pub const MODULE: Kind = "torch module";
-pub const OPTIMIZER: Kind = "torch optimizer";
-pub const CUDA_GRAPH: Kind = "torch CUDA graph";
-pub const NODE: Kind = "torch autograd node";
-pub const FUNCTION: Kind = "torch autograd function";
+pub const STORAGE: Kind = Kind { module: "torch", name: "storage" };
+pub const MODULE: Kind = Kind { module: "torch", name: "module" };
+pub const OPTIMIZER: Kind = Kind { module: "torch", name: "optimizer" };
+pub const CUDA_GRAPH: Kind = Kind { module: "torch", name: "CUDA graph" };
+pub const NODE: Kind = Kind { module: "torch", name: "autograd node" };
+pub const FUNCTION: Kind = Kind { module: "torch", name: "autograd function" };
 
-const SCRIPT: Kind = "torch script module";
-const CHECKPOINT: Kind = "torch checkpoint";
+const SCRIPT: Kind = Kind { module: "torch", name: "script module" };
+const CHECKPOINT: Kind = Kind { module: "torch", name: "checkpoint" };
 
-pub static DATA: Link = Link { label: "", native: true };
-pub static GRAD: Link = Link { label: ".grad", native: true };
-pub static GRAPH: Link = Link { label: " -> autograd graph", native: true };
-pub static BASE: Link = Link { label: "._base", native: true };
-static COMPONENT: Link = Link { label: " -> sparse component", native: true };
-pub static UNPACK_HOOK: Link = Link { label: " -> saved-tensor hook", native: false };
-pub static HOOKS: Link = Link { label: " -> gradient hook", native: false };
-static PYTHON: Link = Link { label: "", native: false };
+pub static DATA: Link = Link::native("");
+pub static GRAD: Link = Link::native(".grad");
+pub static GRAPH: Link = Link::native("autograd graph").ending_path();
+pub static BASE: Link = Link::native("._base");
+static COMPONENT: Link = Link::native("sparse component").ending_path();
+pub static UNPACK_HOOK: Link = Link::python("saved-tensor hook").ending_path();
+pub static HOOKS: Link = Link::python("gradient hook").ending_path();
+static PYTHON: Link = Link::python("");
 
 const SPARSE_COMPONENTS: [&str; 7] = [
     compat::SPARSE_INDICES,

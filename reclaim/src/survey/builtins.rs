@@ -1,18 +1,19 @@
-//! The interpreter's own memory: its memoised functions, its buffers, and the C allocator beneath it.
+//! Python's own memoised functions and buffers.
 
 use pyo3::prelude::*;
 
-use super::{BoxedInspector, Framework, Hazards, Registration};
-use crate::base::notes::Notes;
+use super::{BoxedInspector, HeapHooks, HolderHooks, Survey, lru_caches};
+use crate::base::modules::imported;
 use crate::base::place::Place;
-use crate::heap::reflect::{imported, own_attribute};
+use crate::base::registry::Provider;
+use crate::base::role::Role;
+use crate::heap::reflect::own_attribute;
 use crate::heap::{HolderId, Kind, Marker};
-use crate::notebook::{Role, Slot};
-use crate::survey::{Survey, lru_caches};
+use crate::notebook::Slot;
 
-pub const MEMOISED: Kind = "functools.lru_cache";
+pub const MEMOISED: Kind = Kind { module: "functools", name: "lru_cache" };
 /// Writable memory that another object can borrow.
-pub const RAW_BUFFER: Kind = "raw buffer";
+const RAW_BUFFER: Kind = Kind { module: "raw", name: "buffer" };
 const MARKED: [(&str, &str, Kind); 6] = [
     ("functools", "_lru_cache_wrapper", MEMOISED),
     ("builtins", "bytearray", RAW_BUFFER),
@@ -22,25 +23,19 @@ const MARKED: [(&str, &str, Kind); 6] = [
     ("ctypes", "Array", RAW_BUFFER),
 ];
 
-struct Interpreter;
-inventory::submit!(Registration(&Interpreter));
+struct Builtins;
+register!(Builtins as Provider::built_in("Python") => HeapHooks, HolderHooks);
 
-impl Framework for Interpreter {
-    fn module(&self) -> &'static str {
-        "builtins"
-    }
-
-    fn name(&self) -> &'static str {
-        "Python"
-    }
-
-    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<Option<BoxedInspector<'py>>> {
+impl HeapHooks for Builtins {
+    fn inspector<'py>(&self, py: Python<'py>) -> PyResult<BoxedInspector<'py>> {
         let classes = MARKED.iter().filter_map(|&(module, name, kind)| {
             Some((own_attribute(imported(py, module)?.as_any(), name)?.cast_into().ok()?, kind))
         });
-        Ok(Some(Box::new(Marker(classes.collect()))))
+        Ok(Box::new(Marker(classes.collect())))
     }
+}
 
+impl HolderHooks for Builtins {
     /// A library's `lru_cache` may be cleared if it would refill with the same results.
     fn adopt_caches(&self, survey: &mut Survey<'_>) -> PyResult<()> {
         for id in survey.ids() {
@@ -49,7 +44,7 @@ impl Framework for Interpreter {
                 && lru_caches::is_stateless(survey, cache)?
             {
                 let holder = &mut survey.holders[id as usize];
-                holder.role = Role::Hidden;
+                (holder.role, holder.is_cache) = (Role::Hidden, true);
                 holder.slots.push(Slot::method(survey.heap.object(cache).clone(), "cache_clear"));
             }
         }
@@ -66,14 +61,5 @@ impl Framework for Interpreter {
             };
             format!("its results may hold state; {call} drops them")
         }))
-    }
-
-    fn trim(&self, _py: Python<'_>, _caution: &Hazards, _notes: &mut Notes) -> PyResult<()> {
-        crate::base::malloc::trim();
-        Ok(())
-    }
-
-    fn is_upstream(&self) -> bool {
-        true
     }
 }
