@@ -299,14 +299,28 @@ def test_managed_memory_counts_as_far_as_it_is_in_vram(switch):
 
 
 @needs_cuda_build
-def test_a_pluggable_allocator_shares_the_modules_ledger_and_raises_torchs_error():
+def test_a_pluggable_allocator_is_the_modules_own_and_raises_torchs_error():
+    run("""
+        change_current_allocator(reclaim.pluggable_allocator("cpu"))
+        kept = tensor(64)
+        assert "libvramreclaim_cpu" not in Path("/proc/self/maps").read_text()
+        assert where() == (0, 64) and reclaim.status().host.frameworks[0].tensor_bytes == 64 * MiB
+        with pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory. The cpu"):
+            tensor(1 << 24)
+    """)
+
+
+@needs_cuda_build
+@pytest.mark.xfail(
+    torch.__version__ < "2.7",
+    reason="a pluggable allocator there gives an empty storage a context, so spill() refuses",
+    strict=True,
+)
+def test_spilled_data_shares_the_ledger_but_is_not_the_pluggable_allocators():
     run("""
         change_current_allocator(reclaim.pluggable_allocator("cpu"))
         kept, values = tensor(64), torch.arange(MiB).cuda()
-        assert "libvramreclaim_cpu" not in Path("/proc/self/maps").read_text()
         assert reclaim.spill("values").moved and where() == (0, 72)
         (host,) = reclaim.status().host.frameworks
-        assert host.tensor_bytes == 64 * MiB, "spilled data is not the cache's"
-        with pytest.raises(torch.OutOfMemoryError, match="^CUDA out of memory. The cpu"):
-            tensor(1 << 24)
+        assert host.tensor_bytes == 64 * MiB
     """)
