@@ -13,7 +13,6 @@ COMPLETED = ["%vram", "%%vram"]
 
 def load(shell: Any) -> None:
     unload(shell)
-    _core.start_recording()
     shell.register_magics(VramMagics(shell))
     for event, hook in HOOKS:
         shell.events.register(event, hook)
@@ -22,12 +21,11 @@ def load(shell: Any) -> None:
     shell.input_transformers_cleanup.append(expand_question)
     if "reclaim" not in shell.user_ns:
         shell.push({"reclaim": reclaim}, interactive=False)
-    _core.start_on_demand()
+    _core.on_load()
 
 
 def unload(shell: Any) -> None:
-    _core.stop_recording()
-    _core.stop_on_demand()
+    _core.on_unload()
     for event, hook in HOOKS:
         if hook in shell.events.callbacks[event]:
             shell.events.unregister(event, hook)

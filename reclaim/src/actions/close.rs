@@ -4,7 +4,6 @@ use std::path::Path;
 
 use bytesize::ByteSize;
 use itertools::Itertools;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use vramreclaim_platform::cuda::device;
 use vramreclaim_platform::host::libraries;
@@ -12,7 +11,7 @@ use vramreclaim_platform::host::libraries;
 use super::meter::Reading;
 use super::plan::Plan;
 use super::run::Run;
-use crate::base::error::{ReclaimError, catch_panics, split_fatal, to_python};
+use crate::base::error::{ReclaimError, split_fatal, to_python};
 use crate::base::gpu::reset;
 use crate::base::place::{MIB, Place};
 use crate::base::registry;
@@ -26,73 +25,48 @@ use crate::traits::Startup;
 /// Less than this may be a page or two of the driver's own.
 const NOTICEABLE_BYTES: u64 = 4 * MIB;
 
-/// A GPU's number, as `0`, `"0"`, `"cuda:0"` or `"/GPU:0"`.
-pub struct GpuIndex(u32);
-
-impl FromPyObject<'_, '_> for GpuIndex {
-    type Error = PyErr;
-
-    fn extract(device: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let typed = device.str()?.to_string_lossy().trim().to_lowercase();
-        let number = match typed.rsplit_once(':') {
-            Some((kind, number)) if kind.ends_with("cuda") || kind.ends_with("gpu") => number,
-            _ => &typed,
-        };
-        number.parse().map(Self).map_err(|_| {
-            PyValueError::new_err(format!("{typed:?} is not a GPU: give its number, such as 0"))
-        })
+pub fn close_context(py: Python<'_>, gpu: u32, force: bool) -> PyResult<Report> {
+    require_context(gpu)?;
+    let lost = frameworks_to_lose(py, gpu)?;
+    let mut run = Run::begin(Notebook::current(py)?, false)?;
+    if run.is_halted() {
+        return run.finish();
     }
-}
+    let survey = run.survey(&[])?;
+    let is_there = |node| survey.heap.buffer(node).is_some_and(|it| it.place == Place::Gpu(gpu));
+    require_no_data(&survey, gpu, &is_there)?;
+    if !force {
+        require_known_owners(py, gpu, &lost)?;
+    }
+    // However small, an old output would be left pointing at freed memory.
+    let plan = Plan::new(&survey, &[], is_there, 1);
+    run.record(&survey, &plan, "garbage")?;
+    run.execute(plan, survey)?;
+    // The driver's pool outlives the context, and cannot be trimmed without one.
+    run.trim()?;
 
-/// Destroys this process's CUDA context, the last resort after TensorFlow.
-#[pyfunction]
-#[pyo3(signature = (device=GpuIndex(0), *, force=false), text_signature = "(device=0, *, force=False)")]
-pub fn close_context(py: Python<'_>, device: GpuIndex, force: bool) -> PyResult<Report> {
-    catch_panics(|| {
-        let GpuIndex(gpu) = device;
-        require_context(gpu)?;
-        let lost = frameworks_to_lose(py, gpu)?;
-        let mut run = Run::begin(Notebook::current(py)?, false)?;
-        if run.is_halted() {
-            return run.finish();
-        }
-        let survey = run.survey(&[])?;
-        let is_there =
-            |node| survey.heap.buffer(node).is_some_and(|it| it.place == Place::Gpu(gpu));
-        require_no_data(&survey, gpu, &is_there)?;
-        if !force {
-            require_known_owners(py, gpu, &lost)?;
-        }
-        // However small, an old output would be left pointing at freed memory.
-        let plan = Plan::new(&survey, &[], is_there, 1);
-        run.record(&survey, &plan, "garbage")?;
-        run.execute(plan, survey)?;
-        // The driver's pool outlives the context, and cannot be trimmed without one.
-        run.trim()?;
-
-        let before = Reading::take(py, &mut run.notes)?;
-        py.detach(|| reset::destroy_context(gpu)).map_err(to_python)?;
-        for name in lost {
-            run.notes.add(format!(
-                "{name} cannot use GPU {gpu} again until the kernel restarts, and trying can crash it"
-            ));
-        }
-        let place = Place::Gpu(gpu);
-        run.report.held.retain(|holder| holder.device != place);
-        let surviving = reset::surviving_bytes(gpu).unwrap_or(0);
-        if surviving >= NOTICEABLE_BYTES {
-            run.notes.add(format!(
-                "{} stays on GPU {gpu}: memory from pools and virtual memory mappings outlives the \
+    let before = Reading::take(py, &mut run.notes)?;
+    py.detach(|| reset::destroy_context(gpu)).map_err(to_python)?;
+    for name in lost {
+        run.notes.add(format!(
+            "{name} cannot use GPU {gpu} again until the kernel restarts, and trying can crash it"
+        ));
+    }
+    let place = Place::Gpu(gpu);
+    run.report.held.retain(|holder| holder.device != place);
+    let surviving = reset::surviving_bytes(gpu).unwrap_or(0);
+    if surviving >= NOTICEABLE_BYTES {
+        run.notes.add(format!(
+            "{} stays on GPU {gpu}: memory from pools and virtual memory mappings outlives the \
                  context. Only a kernel restart frees it",
-                ByteSize(surviving)
-            ));
-        }
-        if let Some(native) = before.native_bytes(place) {
-            let bytes = native.saturating_sub(surviving);
-            run.report.dropped.push(Item::new("CUDA context and native code", place, bytes));
-        }
-        run.finish()
-    })
+            ByteSize(surviving)
+        ));
+    }
+    if let Some(native) = before.native_bytes(place) {
+        let bytes = native.saturating_sub(surviving);
+        run.report.dropped.push(Item::new("CUDA context and native code", place, bytes));
+    }
+    run.finish()
 }
 
 fn require_context(gpu: u32) -> PyResult<()> {

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
 use super::run::Run;
 use super::track;
-use crate::base::error::{catch_panics, is_short_of_room};
+use crate::base::error::is_short_of_room;
 use crate::base::registry;
 use crate::base::role::Role;
 use crate::notebook::{LAST_TRACEBACK, Notebook};
@@ -17,24 +17,19 @@ use crate::traits::Compactor;
 /// Hidden references can hide a compiler's cache, which can hide a cycle of gradients.
 const MOST_WALKS: usize = 3;
 
-/// Gives back all the memory that no variable needs.
-#[pyfunction]
-#[pyo3(signature = (dry_run=false, compact=false))]
 pub fn free_all(py: Python<'_>, dry_run: bool, compact: bool) -> PyResult<Report> {
-    catch_panics(|| {
-        let mut run = Run::begin(Notebook::current(py)?, dry_run)?;
-        if !run.is_halted() {
-            let names = track::names(&run.notebook);
-            sweep(&mut run, &|name| names.contains(name), false)?;
-            if !dry_run {
-                track::forget(&names);
-            }
-            if compact && !dry_run {
-                self::compact(&mut run)?;
-            }
+    let mut run = Run::begin(Notebook::current(py)?, dry_run)?;
+    if !run.is_halted() {
+        let names = track::names(&run.notebook);
+        sweep(&mut run, &|name| names.contains(name), false)?;
+        if !dry_run {
+            track::forget(&names);
         }
-        run.finish()
-    })
+        if compact && !dry_run {
+            self::compact(&mut run)?;
+        }
+    }
+    run.finish()
 }
 
 /// Deletes the `leaving` variables and drops large hidden references. With `only_theirs`, a hidden

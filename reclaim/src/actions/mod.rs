@@ -1,6 +1,5 @@
-//! The public functions. Each goes one way: walk, plan, act, collect, trim, confirm, report.
+//! What each public function does. Frameworks are reached only through their traits.
 
-mod arguments;
 pub mod close;
 mod collect;
 pub mod free;

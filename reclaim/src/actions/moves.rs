@@ -4,24 +4,22 @@ use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use itertools::Itertools;
-use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
 use super::move_plan::{MovePlan, MoveRequest};
 use super::run::Run;
-use crate::base::error::{ReclaimError, catch_panics};
+use crate::base::error::ReclaimError;
 use crate::base::place::{Amounts, Offload, Place};
 use crate::base::{ram, registry};
 use crate::heap::Buffer;
 use crate::notebook::{Notebook, Target};
-use crate::offload::disk::DiskStore;
 use crate::offload::{self, Destination, MoveItem, MoveOptions, Refusal};
 use crate::report::{Item, Report};
 use crate::survey::{GraphCapture, Survey};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Move {
+pub enum Move {
     ParkAnywhere,
     ParkInRam,
     ParkOnDisk,
@@ -29,58 +27,8 @@ enum Move {
     Restore,
 }
 
-/// Moves tensors off the GPU, to RAM or disk. With no target, all that are on a GPU.
-#[pyfunction]
-#[pyo3(signature = (*targets, to="auto", folder=None, force=false))]
-pub fn park(
-    targets: &Bound<'_, PyTuple>,
-    to: &str,
-    folder: Option<PathBuf>,
-    force: bool,
-) -> PyResult<Report> {
-    catch_panics(|| {
-        let how = match to.trim().to_lowercase().as_str() {
-            "auto" => Move::ParkAnywhere,
-            "ram" | "cpu" | "host" => Move::ParkInRam,
-            "disk" => Move::ParkOnDisk,
-            _ => {
-                return Err(PyValueError::new_err(format!(
-                    "to must be \"auto\", \"ram\" or \"disk\", not {to:?}. A path goes in folder"
-                )));
-            }
-        };
-        let expand = |folder| {
-            targets
-                .py()
-                .import("os.path")?
-                .call_method1("expanduser", (folder,))?
-                .extract::<PathBuf>()
-        };
-        let folder = folder.map(expand).transpose()?;
-        folder.as_deref().map(DiskStore::require).transpose()?;
-        how.carry_out(targets, folder, force)
-    })
-}
-
-/// Moves tensors to host memory, where they stay usable CUDA tensors.
-#[pyfunction]
-#[pyo3(signature = (*targets, force=false))]
-pub fn spill(targets: &Bound<'_, PyTuple>, force: bool) -> PyResult<Report> {
-    if targets.is_empty() {
-        return Err(PyTypeError::new_err("say what to spill, as in spill(\"optimizer\")"));
-    }
-    catch_panics(|| Move::Spill.carry_out(targets, None, force))
-}
-
-/// Brings parked or spilled memory back to where it was. With no target, all of it.
-#[pyfunction]
-#[pyo3(signature = (*targets, force=false))]
-pub fn restore(targets: &Bound<'_, PyTuple>, force: bool) -> PyResult<Report> {
-    catch_panics(|| Move::Restore.carry_out(targets, None, force))
-}
-
 impl Move {
-    fn carry_out(
+    pub fn carry_out(
         self,
         targets: &Bound<'_, PyTuple>,
         folder: Option<PathBuf>,

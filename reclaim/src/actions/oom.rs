@@ -3,24 +3,20 @@
 use pyo3::prelude::*;
 
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
-use crate::base::error::catch_panics;
 use crate::base::notes::Notes;
 use crate::notebook::{Notebook, is_out_of_memory};
 use crate::report::OomNote;
 use crate::survey::Survey;
 
 /// What to show under the traceback of `error`, if it is an out-of-memory error. Frees nothing.
-#[pyfunction]
 pub fn oom_note(error: &Bound<'_, PyAny>) -> PyResult<Option<OomNote>> {
-    catch_panics(|| {
-        if !is_out_of_memory(error) {
-            return Ok(None);
-        }
-        let (notebook, mut notes) = (Notebook::current(error.py())?, Notes::default());
-        let survey = Survey::after_cell(&notebook, &mut notes)?;
-        let plan = Plan::new(&survey, &[], |_| true, WORTH_DROPPING_BYTES);
-        let (held, release) = plan.remainder(&survey, &mut notes)?;
-        let could_spill = super::use_allocator::could_spill(error.py())?;
-        Ok(Some(OomNote::new(plan.items(&survey, "garbage"), held, release, could_spill)))
-    })
+    if !is_out_of_memory(error) {
+        return Ok(None);
+    }
+    let (notebook, mut notes) = (Notebook::current(error.py())?, Notes::default());
+    let survey = Survey::after_cell(&notebook, &mut notes)?;
+    let plan = Plan::new(&survey, &[], |_| true, WORTH_DROPPING_BYTES);
+    let (held, release) = plan.remainder(&survey, &mut notes)?;
+    let could_spill = super::use_allocator::could_spill(error.py())?;
+    Ok(Some(OomNote::new(plan.items(&survey, "garbage"), held, release, could_spill)))
 }

@@ -9,7 +9,6 @@ use pyo3::types::PyTuple;
 use super::free::sweep;
 use super::plan::Plan;
 use super::run::Run;
-use crate::base::error::catch_panics;
 use crate::base::place::MIB;
 use crate::base::role::Role;
 use crate::heap::{HolderId, Kind, Node};
@@ -20,31 +19,26 @@ use crate::traits::{ReleaseRequest, Releaser, Taken};
 
 const LISTED_HOLDERS: usize = 4;
 
-/// Deletes the variables and frees their memory, whoever else holds it.
-#[pyfunction]
-#[pyo3(signature = (*targets, dry_run=false))]
 pub fn release(targets: &Bound<'_, PyTuple>, dry_run: bool) -> PyResult<Report> {
-    catch_panics(|| {
-        let notebook = Notebook::current(targets.py())?;
-        if targets.is_empty() {
-            return Err(PyTypeError::new_err(
-                "say what to release, as in release(\"model\"); holders() lists what holds memory",
-            ));
+    let notebook = Notebook::current(targets.py())?;
+    if targets.is_empty() {
+        return Err(PyTypeError::new_err(
+            "say what to release, as in release(\"model\"); holders() lists what holds memory",
+        ));
+    }
+    let targets = Target::resolve(&notebook, targets)?;
+    let mut run = Run::begin(notebook, dry_run)?;
+    if !run.is_halted() {
+        let survey = run.survey(&targets)?;
+        let plan = Release::new(&survey, &targets).carry_out(&mut run)?;
+        drop(targets);
+        if run.execute(plan, survey)? {
+            let next = run.report.next.clone();
+            sweep(&mut run, &|_| false, true)?;
+            run.report.next = next;
         }
-        let targets = Target::resolve(&notebook, targets)?;
-        let mut run = Run::begin(notebook, dry_run)?;
-        if !run.is_halted() {
-            let survey = run.survey(&targets)?;
-            let plan = Release::new(&survey, &targets).carry_out(&mut run)?;
-            drop(targets);
-            if run.execute(plan, survey)? {
-                let next = run.report.next.clone();
-                sweep(&mut run, &|_| false, true)?;
-                run.report.next = next;
-            }
-        }
-        run.finish()
-    })
+    }
+    run.finish()
 }
 
 struct Release<'a, 'py> {

@@ -5,7 +5,6 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use vramreclaim_platform::host::process;
 
-use crate::base::error::catch_panics;
 use crate::base::gpu::Gpu;
 use crate::base::notes::Notes;
 use crate::base::place::Place;
@@ -15,29 +14,25 @@ use crate::report::{FrameworkUse, GpuStatus, HostStatus, Item, OtherProcess, Sta
 use crate::traits;
 use crate::traits::Usage;
 
-/// Where each GPU's memory is, and the host's.
-#[pyfunction]
 pub fn status(py: Python<'_>) -> PyResult<Status> {
-    catch_panics(|| {
-        let mut notes = Notes::default();
-        let usages = traits::usages(py, &mut notes)?;
-        let gpus = gpu::read_all(&mut notes)
+    let mut notes = Notes::default();
+    let usages = traits::usages(py, &mut notes)?;
+    let gpus = gpu::read_all(&mut notes)
+        .into_iter()
+        .map(|gpu| account(gpu, &usages, &mut notes))
+        .collect();
+    let ram = ram::now()?;
+    let host = HostStatus {
+        process_bytes: process::resident_bytes(),
+        available_bytes: ram.available_bytes,
+        total_bytes: ram.total_bytes,
+        frameworks: uses_at(&usages, Place::Host),
+        away: offloaded::totals()
             .into_iter()
-            .map(|gpu| account(gpu, &usages, &mut notes))
-            .collect();
-        let ram = ram::now()?;
-        let host = HostStatus {
-            process_bytes: process::resident_bytes(),
-            available_bytes: ram.available_bytes,
-            total_bytes: ram.total_bytes,
-            frameworks: uses_at(&usages, Place::Host),
-            away: offloaded::totals()
-                .into_iter()
-                .map(|(state, place, bytes)| Item::new(state, place, bytes))
-                .collect(),
-        };
-        Ok(Status { gpus, host, notes: notes.into_lines() })
-    })
+            .map(|(state, place, bytes)| Item::new(state, place, bytes))
+            .collect(),
+    };
+    Ok(Status { gpus, host, notes: notes.into_lines() })
 }
 
 fn uses_at(usages: &[(&'static str, Usage)], place: Place) -> Vec<FrameworkUse> {

@@ -6,28 +6,22 @@ use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::base::error::catch_panics;
 use crate::notebook::{Bindings, Notebook, Target};
 
 static TRACKED: Bindings = Bindings::new();
 
-/// Marks variables for the next `free_all()` to delete.
-#[pyfunction]
-#[pyo3(signature = (*targets))]
 pub fn track(targets: &Bound<'_, PyTuple>) -> PyResult<()> {
-    catch_panics(|| {
-        let notebook = Notebook::current(targets.py())?;
-        let targets = Target::resolve(&notebook, targets)?;
-        if let Some(nameless) = targets.iter().find(|target| target.names.is_empty()) {
-            let problem = format!(
-                "{} is not the value of any variable, so there is no name to track",
-                nameless.label()
-            );
-            return Err(PyValueError::new_err(problem));
-        }
-        let mut names = targets.iter().flat_map(|target| &target.names);
-        names.try_for_each(|name| TRACKED.insert(&notebook, name))
-    })
+    let notebook = Notebook::current(targets.py())?;
+    let targets = Target::resolve(&notebook, targets)?;
+    if let Some(nameless) = targets.iter().find(|target| target.names.is_empty()) {
+        let problem = format!(
+            "{} is not the value of any variable, so there is no name to track",
+            nameless.label()
+        );
+        return Err(PyValueError::new_err(problem));
+    }
+    let mut names = targets.iter().flat_map(|target| &target.names);
+    names.try_for_each(|name| TRACKED.insert(&notebook, name))
 }
 
 /// The tracked variables that have been neither deleted nor assigned since.

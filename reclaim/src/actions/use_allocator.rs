@@ -1,6 +1,4 @@
-//! Changing where GPU memory comes from: `use_allocator()`, and the variants as libraries.
-
-use std::path::PathBuf;
+//! Changing where GPU memory comes from: `use_allocator()`.
 
 use itertools::Itertools;
 use pyo3::exceptions::{PyModuleNotFoundError, PyValueError};
@@ -8,8 +6,7 @@ use pyo3::prelude::*;
 use vramreclaim_allocator::selection::Choice;
 use vramreclaim_allocator::{Variant, selection};
 
-use super::arguments::{DEFAULT, Name, VramLimit};
-use crate::base::error::{catch_panics, to_python};
+use crate::base::error::to_python;
 use crate::base::notes::Notes;
 use crate::base::registry;
 use crate::notebook::Notebook;
@@ -17,33 +14,26 @@ use crate::report::{Allocator, Allocators};
 use crate::survey::Hazards;
 use crate::traits::AllocatorHook;
 
-/// Takes new GPU memory from this variant from now on. Existing tensors stay where they are.
-#[pyfunction]
-#[pyo3(signature = (name, vram_limit=None))]
+pub const DEFAULT: &str = "default";
+
 pub fn use_allocator(
     py: Python<'_>,
-    name: Name,
-    vram_limit: Option<VramLimit>,
+    variant: Option<Variant>,
+    vram_limit: Option<usize>,
 ) -> PyResult<Allocators> {
-    catch_panics(|| {
-        let vram_limit = vram_limit.map(|limit| limit.0);
-        if vram_limit.is_some() && matches!(name.0, None | Some(Variant::Cpu)) {
-            return Err(PyValueError::new_err(
-                "vram_limit applies only to spill, managed and async",
-            ));
-        }
-        let choice = name.0.map(|variant| Choice { variant, vram_limit });
-        let mut notes = Notes::default();
-        if let Some(variant) = name.0 {
-            let unusable =
-                |why| format!("the {} allocator cannot be used here: {why}", variant.name());
-            variant.check_support().map_err(unusable).map_err(to_python)?;
-        }
-        if choice.is_some() || selection::current().is_some() {
-            switch_frameworks(py, choice, &mut notes)?;
-        }
-        Ok(describe(Vec::new(), notes))
-    })
+    if vram_limit.is_some() && matches!(variant, None | Some(Variant::Cpu)) {
+        return Err(PyValueError::new_err("vram_limit applies only to spill, managed and async"));
+    }
+    let choice = variant.map(|variant| Choice { variant, vram_limit });
+    let mut notes = Notes::default();
+    if let Some(variant) = variant {
+        let unusable = |why| format!("the {} allocator cannot be used here: {why}", variant.name());
+        variant.check_support().map_err(unusable).map_err(to_python)?;
+    }
+    if choice.is_some() || selection::current().is_some() {
+        switch_frameworks(py, choice, &mut notes)?;
+    }
+    Ok(describe(Vec::new(), notes))
 }
 
 /// Every framework that can draw from `selection` is told here.
@@ -71,42 +61,19 @@ pub fn could_spill(py: Python<'_>) -> PyResult<bool> {
     Ok(!is_spilling && hooks.map(|hook| hook.is_switchable(py)).fold_ok(false, |a, b| a || b)?)
 }
 
-/// The variants, what each is for, and which this machine supports.
-#[pyfunction]
 pub fn allocators(py: Python<'_>) -> PyResult<Allocators> {
-    catch_panics(|| {
-        let variants = Variant::ALL.map(Some).into_iter().chain([None]).map(|variant| Allocator {
-            name: variant.map_or(DEFAULT, Variant::name),
-            purpose: purpose(variant),
-            unsupported: variant
-                .and_then(|variant| variant.check_support().err())
-                .map(|error| error.to_string()),
-        });
-        let mut notes = Notes::default();
-        for hook in registry::active::<dyn AllocatorHook>(py) {
-            hook.remark(py)?.into_iter().for_each(|remark| notes.add(remark));
-        }
-        Ok(describe(variants.collect(), notes))
-    })
-}
-
-/// The variant's shared library, which exports `custom_malloc` and `custom_free`.
-#[pyfunction]
-pub fn allocator_path(py: Python<'_>, name: Name) -> PyResult<String> {
-    let variant = name.require_variant()?;
-    let module: PathBuf = py.import("reclaim._core")?.getattr("__file__")?.extract()?;
-    let path = module.with_file_name(format!("lib/libvramreclaim_{}.so", variant.name()));
-    if !path.is_file() {
-        return Err(to_python(format!("{} is missing: reinstall vramreclaim", path.display())));
+    let variants = Variant::ALL.map(Some).into_iter().chain([None]).map(|variant| Allocator {
+        name: variant.map_or(DEFAULT, Variant::name),
+        purpose: purpose(variant),
+        unsupported: variant
+            .and_then(|variant| variant.check_support().err())
+            .map(|error| error.to_string()),
+    });
+    let mut notes = Notes::default();
+    for hook in registry::active::<dyn AllocatorHook>(py) {
+        hook.remark(py)?.into_iter().for_each(|remark| notes.add(remark));
     }
-    Ok(path.to_string_lossy().into_owned())
-}
-
-/// A `CUDAPluggableAllocator` over the variant, to pass to `change_current_allocator`.
-#[pyfunction]
-pub fn pluggable_allocator(py: Python<'_>, name: Name) -> PyResult<Bound<'_, PyAny>> {
-    let variant = name.require_variant()?;
-    catch_panics(|| crate::frameworks::torch::allocator::pluggable::create(py, variant))
+    Ok(describe(variants.collect(), notes))
 }
 
 fn purpose(variant: Option<Variant>) -> &'static str {

@@ -5,7 +5,6 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use bytesize::ByteSize;
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use rustix::fs::{statfs, statvfs};
 use vramreclaim_platform::copy::Sink;
@@ -60,16 +59,6 @@ impl DiskStore {
             ByteSize(bytes),
             problems.join("; "),
         )))
-    }
-
-    /// Rejects a mistyped folder even when nothing turns out to need it.
-    pub fn require(path: &Path) -> PyResult<()> {
-        match path.is_dir() {
-            true => Ok(()),
-            false => Err(PyValueError::new_err(format!(
-                "{path:?} is not a folder; create it, or leave the folder out"
-            ))),
-        }
     }
 
     /// Files of their full length, which only this user can read.

@@ -8,123 +8,73 @@ use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
-use pyo3::{PyTraverseError, PyVisit};
 
 use super::collect::Collection;
 use super::free::sweep;
 use super::run::Run;
-use crate::base::error::{ReclaimError, catch_panics, split_fatal};
-use crate::heap::reflect::text;
+use crate::base::error::{ReclaimError, split_fatal};
 use crate::notebook::{Notebook, is_out_of_memory};
 
-const USUAL_PARAMETER: &str = "batch_size";
-
-/// A decorator: when the function runs out of memory, calls it again with half the batch size.
-#[pyfunction]
-#[pyo3(signature = (function=None, /, *, batch_size=None, floor=1))]
-pub fn retry_on_oom<'py>(
-    py: Python<'py>,
-    function: Option<Bound<'py, PyAny>>,
-    batch_size: Option<Bound<'py, PyAny>>,
-    floor: i64,
-) -> PyResult<Bound<'py, PyAny>> {
-    let floor = positive(floor.into_pyobject(py)?.as_any(), "floor")?;
-    let (function, batch_size) = match function {
-        Some(size) if !size.is_callable() && batch_size.is_none() => (None, Some(size)),
-        function => (function, batch_size),
-    };
-    let (parameter, first_size) = match batch_size.as_ref().map(|given| (text(given), given)) {
-        Some((Some(name), _)) => (name, None),
-        Some((None, size)) => (USUAL_PARAMETER.into(), Some(positive(size, USUAL_PARAMETER)?)),
-        None => (USUAL_PARAMETER.into(), None),
-    };
-    let policy = Bound::new(py, Policy { parameter, first_size, floor })?.into_any();
-    function.map_or(Ok(policy.clone()), |function| policy.call1((function,)))
-}
-
-fn positive(size: &Bound<'_, PyAny>, name: &str) -> PyResult<u64> {
+pub fn positive(size: &Bound<'_, PyAny>, name: &str) -> PyResult<u64> {
     let problem = || {
         PyValueError::new_err(format!("{name} must be a whole number of at least 1, not {size:?}"))
     };
     size.extract().ok().filter(|&size| size >= 1).ok_or_else(problem)
 }
 
-#[pyclass(frozen, module = "reclaim")]
 #[derive(Clone)]
-struct Policy {
-    parameter: String,
-    first_size: Option<u64>,
-    floor: u64,
-}
-
-#[pymethods]
-impl Policy {
-    fn __call__<'py>(&self, function: Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let (py, inspect) = (function.py(), function.py().import("inspect")?);
-        for check in ["isgeneratorfunction", "iscoroutinefunction", "isasyncgenfunction"] {
-            if inspect.call_method1(check, (&function,))?.is_truthy()? {
-                return Err(PyTypeError::new_err(
-                    "a generator or coroutine does its work after it returns; decorate the function that runs it",
-                ));
-            }
-        }
-        let signature = inspect.call_method1("signature", (&function,))?;
-        if !signature.getattr("parameters")?.contains(&self.parameter)? {
-            return Err(PyTypeError::new_err(format!(
-                "the function has no parameter {:?}. Add it, or give the name of the one to shrink, as in retry_on_oom(batch_size=\"n\")",
-                self.parameter
-            )));
-        }
-        let retrying = Retrying {
-            policy: self.clone(),
-            function: function.clone().unbind(),
-            signature: signature.unbind(),
-            memory: Mutex::default(),
-        };
-        py.import("functools")?.call_method1("update_wrapper", (retrying, function))
-    }
+pub struct Policy {
+    pub parameter: String,
+    pub first_size: Option<u64>,
+    pub floor: u64,
 }
 
 #[derive(Default)]
-struct Memory {
+struct Sizes {
     /// The size that fitted when the caller left the choice to us.
     fitted: Option<u64>,
     last: Option<u64>,
 }
 
-#[pyclass(frozen, dict, module = "reclaim")]
-pub struct Retrying {
+/// One decorated function's policy, and what its calls have shown.
+pub struct Retry {
     policy: Policy,
-    function: Py<PyAny>,
-    signature: Py<PyAny>,
-    memory: Mutex<Memory>,
+    sizes: Mutex<Sizes>,
 }
 
-#[pymethods]
-impl Retrying {
-    #[pyo3(signature = (*arguments, **keywords))]
-    fn __call__<'py>(
+impl Retry {
+    pub fn new(policy: Policy) -> Self {
+        Self { policy, sizes: Mutex::default() }
+    }
+
+    pub fn last_size(&self) -> Option<u64> {
+        self.sizes.lock().last
+    }
+
+    /// `call` is an `inspect.BoundArguments`.
+    pub fn call<'py>(
         &self,
-        arguments: &Bound<'py, PyTuple>,
-        keywords: Option<&Bound<'py, PyDict>>,
+        function: &Bound<'py, PyAny>,
+        call: &Bound<'py, PyAny>,
     ) -> PyResult<Bound<'py, PyAny>> {
-        let (py, Policy { parameter, floor, .. }) = (arguments.py(), &self.policy);
-        let call = self.signature.bind(py).call_method("bind_partial", arguments, keywords)?;
+        let (py, Policy { parameter, floor, .. }) = (call.py(), &self.policy);
         let given = call.getattr("arguments")?.cast_into::<PyDict>()?;
         // The caller may step through its data by the size it passed, so that is always tried.
         let passed =
             given.get_item(parameter)?.map(|size| positive(&size, parameter)).transpose()?;
-        let fitted = self.memory.lock().fitted;
-        let mut size = passed.or(fitted).map_or_else(|| self.first_size(&call), Ok)?;
-        let (inputs, mut has_swept) = (Inputs::before_call(self.function.bind(py), &call)?, false);
+        let fitted = self.sizes.lock().fitted;
+        let mut size = passed.or(fitted).map_or_else(|| self.first_size(call), Ok)?;
+        let (inputs, mut has_swept) = (Inputs::before_call(function, call)?, false);
         loop {
             call.getattr("arguments")?.set_item(parameter, size)?;
-            let error = match self.attempt(&call) {
+            let arguments = call.getattr("args")?.cast_into::<PyTuple>()?;
+            let keywords = call.getattr("kwargs")?.cast_into::<PyDict>()?;
+            let error = match function.call(arguments, Some(&keywords)) {
                 Ok(result) => {
-                    let mut memory = self.memory.lock();
-                    memory.last = Some(size);
+                    let mut sizes = self.sizes.lock();
+                    sizes.last = Some(size);
                     if passed.is_none() {
-                        memory.fitted = Some(size);
+                        sizes.fitted = Some(size);
                     }
                     return Ok(result);
                 }
@@ -135,7 +85,7 @@ impl Retrying {
             if size <= *floor && !may_sweep {
                 return Err(error);
             }
-            if let Some(input) = catch_panics(|| inputs.used_up())? {
+            if let Some(input) = inputs.used_up()? {
                 let refusal = ReclaimError::new_err(format!(
                     "out of memory at {parameter}={size}, and not tried again: the failed attempt \
                      may have used up part of {input}, and those items would be lost. Pass a list \
@@ -146,7 +96,7 @@ impl Retrying {
             }
             // The error's frames are all that still holds the failed attempt.
             let last_error = (size <= *floor).then_some(error);
-            let dropped = catch_panics(|| make_room(py, may_sweep))?;
+            let dropped = make_room(py, may_sweep)?;
             has_swept = true;
             let failure = format!("Out of memory at {parameter}={size}");
             let remedy = match (dropped, last_error) {
@@ -164,38 +114,6 @@ impl Retrying {
             );
             py.import("sys")?.getattr("stderr")?.call_method1("write", (message,))?;
         }
-    }
-
-    /// The size of the last call that succeeded.
-    #[getter]
-    fn batch_size(&self) -> Option<u64> {
-        self.memory.lock().last
-    }
-
-    fn __get__<'py>(
-        this: Bound<'py, Self>,
-        instance: Option<Bound<'py, PyAny>>,
-        _owner: Option<Bound<'py, PyAny>>,
-    ) -> PyResult<Bound<'py, PyAny>> {
-        match instance {
-            Some(instance) => {
-                this.py().import("types")?.call_method1("MethodType", (this, instance))
-            }
-            None => Ok(this.into_any()),
-        }
-    }
-
-    fn __traverse__(&self, visit: PyVisit<'_>) -> Result<(), PyTraverseError> {
-        visit.call(&self.function)?;
-        visit.call(&self.signature)
-    }
-}
-
-impl Retrying {
-    fn attempt<'py>(&self, call: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let arguments = call.getattr("args")?.cast_into::<PyTuple>()?;
-        let keywords = call.getattr("kwargs")?.cast_into::<PyDict>()?;
-        self.function.bind(call.py()).call(arguments, Some(&keywords))
     }
 
     /// The decorator's size, or else the function's default.

@@ -5,95 +5,21 @@ mod deletions;
 use std::collections::BTreeSet;
 
 use deletions::{Deletions, Origin, Variable};
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyString, PyTuple};
 use rustc_hash::FxHashSet;
 
 use super::free::sweep;
 use super::run::Run;
-use crate::base::error::catch_panics;
 use crate::base::role::Role;
 use crate::heap::reflect::{stack, text};
 use crate::notebook::{
     Bindings, Block, Deletion, LAST_TRACEBACK, Notebook, Target, bound_locals, delete_locals,
-    split_names,
 };
 use crate::report::Report;
 
 /// What blocks that failed have left behind. When one is run again, these are still its own.
 static LEFT_BY_FAILURE: Bindings = Bindings::new();
-
-/// Deletes the variables made inside it that hold memory, and frees what nothing else reaches.
-#[pyclass(name = "scope", module = "reclaim")]
-#[derive(Default)]
-pub struct Scope {
-    keep: Vec<String>,
-    /// A cell magic's code, which stands for the body of the `with` statement.
-    cell: Vec<Py<PyAny>>,
-    /// More than one if the same object is entered again inside itself.
-    entries: Vec<Entry>,
-    /// What leaving the scope freed.
-    #[pyo3(get)]
-    report: Option<Report>,
-}
-
-/// A scope for `%%vram scope`, whose body is the compiled `parts` of a cell.
-#[pyfunction]
-pub fn cell_scope(keep: Option<Bound<'_, PyAny>>, parts: Vec<Py<PyAny>>) -> PyResult<Scope> {
-    Ok(Scope { cell: parts, ..Scope::new(keep)? })
-}
-
-#[pymethods]
-impl Scope {
-    #[new]
-    #[pyo3(signature = (keep=None))]
-    fn new(keep: Option<Bound<'_, PyAny>>) -> PyResult<Self> {
-        let each =
-            |keep: Bound<'_, PyAny>| keep.try_iter().ok()?.map(|name| text(&name.ok()?)).collect();
-        let typed: Vec<String> = keep
-            .map_or(Some(Vec::new()), |keep| {
-                text(&keep).map(|names| vec![names]).or_else(|| each(keep))
-            })
-            .ok_or_else(|| {
-                PyTypeError::new_err("keep takes names, as in scope(keep=[\"score\"])")
-            })?;
-        let keep = typed.iter().flat_map(|names| split_names(names)).map(str::to_owned).collect();
-        Ok(Self { keep, ..Self::default() })
-    }
-
-    fn __enter__(this: Bound<'_, Self>) -> PyResult<Bound<'_, Self>> {
-        catch_panics(|| {
-            let py = this.py();
-            let cell: Vec<_> =
-                this.try_borrow()?.cell.iter().map(|part| part.bind(py).clone()).collect();
-            let entry = Entry::new(py, &cell)?;
-            this.try_borrow_mut()?.entries.push(entry);
-            Ok(())
-        })?;
-        Ok(this)
-    }
-
-    fn __exit__(
-        this: &Bound<'_, Self>,
-        error_type: &Bound<'_, PyAny>,
-        _error: &Bound<'_, PyAny>,
-        _traceback: &Bound<'_, PyAny>,
-    ) -> PyResult<()> {
-        catch_panics(|| {
-            let Some(entry) = this.try_borrow_mut()?.entries.pop() else { return Ok(()) };
-            let keep = this.try_borrow()?.keep.clone();
-            let exit = Exit::new(this.py(), entry)?;
-            if !error_type.is_none() {
-                return exit.remember_failure();
-            }
-            let report =
-                exit.clean_up(&keep).or_else(|error| exit.remember_failure().and(Err(error)));
-            this.try_borrow_mut()?.report = Some(report?);
-            Ok(())
-        })
-    }
-}
 
 /// The addresses of a frame and its code. Holding the frame itself would hold its locals.
 #[derive(Clone, Copy, PartialEq)]
@@ -106,7 +32,7 @@ impl FrameId {
 }
 
 /// How things stood when a block began.
-struct Entry {
+pub struct Entry {
     block: Block,
     frame: Option<FrameId>,
     older_globals: FxHashSet<String>,
@@ -116,7 +42,7 @@ struct Entry {
 }
 
 impl Entry {
-    fn new<'py>(py: Python<'py>, cell: &[Bound<'py, PyAny>]) -> PyResult<Self> {
+    pub fn new<'py>(py: Python<'py>, cell: &[Bound<'py, PyAny>]) -> PyResult<Self> {
         let frame = Block::frame(py)?.filter(|_| cell.is_empty());
         let notebook = Notebook::seen_from(py, frame.as_ref())?;
         let (block, locals) = match &frame {
@@ -138,6 +64,15 @@ impl Entry {
             leftovers,
             block,
         })
+    }
+
+    pub fn exit(self, py: Python<'_>, keep: &[String]) -> PyResult<Report> {
+        let exit = Exit::new(py, self)?;
+        exit.clean_up(keep).or_else(|error| exit.remember_failure().and(Err(error)))
+    }
+
+    pub fn exit_on_error(self, py: Python<'_>) -> PyResult<()> {
+        Exit::new(py, self)?.remember_failure()
     }
 }
 

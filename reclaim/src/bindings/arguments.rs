@@ -1,4 +1,6 @@
-//! A variant's name and a limit, as people type them.
+//! Arguments, as people type them.
+
+use std::path::PathBuf;
 
 use bytesize::ByteSize;
 use itertools::Itertools;
@@ -7,7 +9,8 @@ use pyo3::prelude::*;
 use vramreclaim_allocator::Variant;
 use vramreclaim_platform::cuda::vmm::PAGE_BYTES;
 
-pub const DEFAULT: &str = "default";
+use crate::actions::moves::Move;
+use crate::actions::use_allocator::DEFAULT;
 
 /// `None` is the default allocator.
 #[derive(Clone, Copy)]
@@ -55,6 +58,52 @@ impl FromPyObject<'_, '_> for VramLimit {
             }
             _ => Err(PyValueError::new_err(format!(
                 "{typed} is no limit for VRAM: give 0, or a size of at least 2 MiB such as \"12GiB\""
+            ))),
+        }
+    }
+}
+
+/// A GPU's number, as `0`, `"0"`, `"cuda:0"` or `"/GPU:0"`.
+pub struct GpuIndex(pub u32);
+
+impl FromPyObject<'_, '_> for GpuIndex {
+    type Error = PyErr;
+
+    fn extract(device: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let typed = device.str()?.to_string_lossy().trim().to_lowercase();
+        let number = match typed.rsplit_once(':') {
+            Some((kind, number)) if kind.ends_with("cuda") || kind.ends_with("gpu") => number,
+            _ => &typed,
+        };
+        number.parse().map(Self).map_err(|_| {
+            PyValueError::new_err(format!("{typed:?} is not a GPU: give its number, such as 0"))
+        })
+    }
+}
+
+pub fn parking(to: &str) -> PyResult<Move> {
+    match to.trim().to_lowercase().as_str() {
+        "auto" => Ok(Move::ParkAnywhere),
+        "ram" | "cpu" | "host" => Ok(Move::ParkInRam),
+        "disk" => Ok(Move::ParkOnDisk),
+        _ => Err(PyValueError::new_err(format!(
+            "to must be \"auto\", \"ram\" or \"disk\", not {to:?}. A path goes in folder"
+        ))),
+    }
+}
+
+/// A mistyped one is rejected even when nothing turns out to need it.
+pub struct Folder(pub PathBuf);
+
+impl FromPyObject<'_, '_> for Folder {
+    type Error = PyErr;
+
+    fn extract(typed: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let expanded = typed.py().import("os.path")?.call_method1("expanduser", (typed,))?;
+        match expanded.extract::<PathBuf>()? {
+            path if path.is_dir() => Ok(Self(path)),
+            path => Err(PyValueError::new_err(format!(
+                "{path:?} is not a folder; create it, or leave the folder out"
             ))),
         }
     }
