@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
-use crate::heap::raw;
+use crate::heap::cpython;
 
 /// Python 3.12 keeps a few hundred objects frozen itself; a real freeze takes many thousands.
 const FROZEN_BY_PYTHON: usize = 1000;
@@ -26,7 +26,7 @@ impl<'py> Collection<'py> {
         if !this.library_has_frozen()? {
             this.gc.call_method0("freeze")?;
             this.narrowed = true;
-            suspects.iter().for_each(|object| raw::thaw(object));
+            suspects.iter().for_each(|object| cpython::thaw(object));
         }
         Ok(this)
     }
@@ -55,7 +55,7 @@ impl<'py> Collection<'py> {
         survivors
             .flatten()
             .filter(|object| unfrozen.contains(&address(object)))
-            .for_each(|object| raw::thaw(&object));
+            .for_each(|object| cpython::thaw(&object));
         Ok(())
     }
 }

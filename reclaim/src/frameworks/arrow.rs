@@ -9,7 +9,7 @@ use crate::base::notes::Notes;
 use crate::base::place::Place;
 use crate::base::registry::Provider;
 use crate::heap::reflect::Getter;
-use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
+use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, cpython};
 use crate::survey::{BoxedInspector, Hazards, HeapHooks};
 use crate::traits::{Pool, Usage};
 
@@ -84,14 +84,14 @@ impl<'py> Inspector<'py> for Parts<'py> {
         let parts = match kind {
             BUFFER => return self.buffer(object, found),
             ARRAY => {
-                if raw::is_a(object, &self.dictionary) {
+                if cpython::is_a(object, &self.dictionary) {
                     found.link(Getter::new(&self.dictionary, "dictionary")?.get(object)?, &PART);
                 }
                 self.array.call_method1(intern!(py, "buffers"), (object,))?
             }
             // Wrapping the chunks of a type that was defined in Python would run its code.
             COLUMN
-                if raw::is_a(
+                if cpython::is_a(
                     &Getter::new(&self.column, "type")?.get(object)?,
                     &self.python_type,
                 ) =>

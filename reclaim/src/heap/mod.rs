@@ -1,15 +1,16 @@
 //! The object graph: who reaches which buffer. It knows no framework and no shell.
 
 mod buffers;
+pub mod cpython;
 mod graph;
 mod holder_sets;
 mod index;
 mod inspect;
 mod ownership;
 mod path;
-pub mod raw;
 pub mod reflect;
 mod residence;
+mod traverse;
 mod tree;
 mod walk;
 
@@ -38,7 +39,7 @@ use crate::base::place::Place;
 /// What a [`Walk`] has found. It keeps every object it saw alive, so drop it before collecting.
 pub struct Heap<'py> {
     /// Each is tagged with its place in `kinds`, plus one.
-    objects: raw::Objects<'py>,
+    objects: traverse::Objects<'py>,
     kinds: Vec<Kind>,
     /// Nodes below this number are boundaries: no edge leads into them.
     boundaries: Node,
@@ -198,7 +199,7 @@ impl<'py> Heap<'py> {
     /// The object's reference count, less the walk's own, the stacks' and one for each edge into it.
     pub fn unseen_references(&self, node: Node) -> isize {
         let on_stacks = occurrences(&self.stack_references, node);
-        raw::reference_count(self.object(node))
+        cpython::reference_count(self.object(node))
             - (1 + on_stacks + self.parents(node).len()) as isize
     }
 
@@ -211,7 +212,7 @@ impl<'py> Heap<'py> {
         nodes.iter().flat_map(|&node| self.parents(node)).unique().all(|&parent| {
             let edges = self.children(parent).iter().filter(|&&child| is_watched(child)).count();
             let links = self.links(parent).filter(|&(child, _)| is_watched(child)).count();
-            raw::count_referents(self.object(parent), &addresses) >= edges - links
+            traverse::count_referents(self.object(parent), &addresses) >= edges - links
         })
     }
 }

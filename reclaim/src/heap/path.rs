@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyFunction, PyInt, PyList, PyString, PyTraceback, PyTu
 
 use super::reflect::{ancestry, class_name, function_name, is_frame, locals, text, type_attribute};
 use super::tree::LONGEST_SPINE;
-use super::{Heap, Kind, Node, Tree, raw};
+use super::{Heap, Kind, Node, Tree, cpython};
 
 /// A path follows one child as long as that child has this share of the bytes.
 const DOMINANT_PERCENT: u64 = 75;
@@ -175,7 +175,7 @@ fn is_error_plumbing(object: &Bound<'_, PyAny>) -> bool {
 fn is_namespace_of(owner: &Bound<'_, PyAny>, object: &Bound<'_, PyAny>) -> bool {
     object.is_instance_of::<PyDict>()
         && (owner.is_instance_of::<PyType>()
-            || raw::instance_dict(owner).is_some_and(|dict| dict.is(object)))
+            || cpython::instance_dict(owner).is_some_and(|dict| dict.is(object)))
 }
 
 fn items<'py>(
@@ -227,7 +227,7 @@ fn step<'py>(
             .find(holds)
             .map(|name| Step::Attribute(name.into()))
     } else {
-        let name = raw::instance_dict(parent).and_then(|dict| text(&key_in(&dict)?));
+        let name = cpython::instance_dict(parent).and_then(|dict| text(&key_in(&dict)?));
         name.or_else(|| slot_name(parent, child)).map(Step::Attribute)
     };
     found.unwrap_or(Step::Silent)

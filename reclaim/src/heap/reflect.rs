@@ -5,7 +5,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFunction, PyString, PyTuple, PyType};
 
-use super::raw;
+use super::cpython;
 use crate::base::modules::all_modules;
 
 /// A native type's attribute, read as that type defines it whatever a subclass overrides.
@@ -23,7 +23,7 @@ impl<'py> Getter<'py> {
 
 /// An entry of the instance's own `__dict__`.
 pub fn own_attribute<'py>(object: &Bound<'py, PyAny>, name: &str) -> Option<Bound<'py, PyAny>> {
-    raw::instance_dict(object)?.get_item(name).ok()?
+    cpython::instance_dict(object)?.get_item(name).ok()?
 }
 
 /// One of `type`'s own attributes, such as `__mro__`, past any metaclass.
@@ -105,7 +105,7 @@ pub fn locals<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Vec<(String, Bound<'py
     // Before Python 3.13 that made a snapshot, which would pin each value for the frame's life.
     // Emptying it is safe unless a debugger or an earlier `locals()` is looking at it.
     let is_private_snapshot = mapping.is_exact_instance_of::<PyDict>()
-        && raw::reference_count(&mapping) == 2
+        && cpython::reference_count(&mapping) == 2
         && frame.getattr("f_trace")?.is_none();
     let mut found: Vec<(String, Bound<'py, PyAny>)> = Vec::new();
     for names in ["co_varnames", "co_cellvars", "co_freevars"] {

@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use super::graph::{Adjacency, Label};
-use super::raw::{Objects, Tag};
+use super::traverse::{Objects, Tag};
 use super::{Findings, Heap, Inspector, Link, Node};
 use crate::base::error::split_fatal;
 

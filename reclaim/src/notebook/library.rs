@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 use super::{Notebook, Root, Roots};
 use crate::base::modules::{all_modules, imported};
 use crate::base::role::Role;
-use crate::heap::raw;
+use crate::heap::cpython;
 use crate::heap::reflect::{own_attribute, text};
 
 /// Runs last, and leaves out the namespaces that an earlier step has already taken apart.
@@ -20,7 +20,7 @@ pub fn gather<'py>(
     let modules = all_modules(notebook.names.py())?;
     let mut taken: FxHashSet<_> = roots.boundaries.iter().map(Bound::as_ptr).collect();
     for (name, module) in &modules {
-        let Some(globals) = raw::instance_dict(&module) else { continue };
+        let Some(globals) = cpython::instance_dict(&module) else { continue };
         roots.modules.push(module);
         if taken.insert(globals.as_ptr()) {
             roots.modules.push(globals.clone().into_any());

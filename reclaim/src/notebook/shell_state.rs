@@ -13,7 +13,7 @@ use super::outputs::{Outputs, cell_number, is_history, is_output_name, is_unders
 use super::{Notebook, Root, Roots, Slot, is_shell_module};
 use crate::base::modules::{all_modules, imported, in_package};
 use crate::base::role::Role;
-use crate::heap::raw;
+use crate::heap::cpython;
 use crate::heap::reflect::{ancestry, class_name, is_frame, own_attribute, text, type_text};
 
 pub const LAST_TRACEBACK: &str = "the last traceback";
@@ -139,7 +139,7 @@ impl<'py> Search<'py> {
 
     fn enter_object(&mut self, object: &Bound<'py, PyAny>, in_debugger: bool) {
         if let Some(attributes) =
-            raw::instance_dict(object).filter(|dict| self.claim(object) && self.claim(dict))
+            cpython::instance_dict(object).filter(|dict| self.claim(object) && self.claim(dict))
         {
             self.pending.push((attributes.into_any(), Context { attributes: true, in_debugger }));
         }
@@ -188,7 +188,7 @@ impl<'py> Search<'py> {
         // A container is the shell's to edit only if nothing else refers to it.
         let is_own_container = (value.is_exact_instance_of::<PyDict>()
             || value.is_exact_instance_of::<PyList>())
-            && raw::reference_count(&value) == 2;
+            && cpython::reference_count(&value) == 2;
         let root = match self.class_of(&value) {
             // What is callable may have been both displayed and registered.
             _ if self.outputs.contains(&value) && !value.is_callable() => {

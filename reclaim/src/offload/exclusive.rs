@@ -10,7 +10,7 @@ use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 
 use crate::base::error::ReclaimError;
-use crate::heap::raw::{self, CollectorPause};
+use crate::heap::cpython::{self, CollectorPause};
 use crate::notebook::{OtherThreads, Progress};
 
 /// Long enough for the kernel's I/O thread to send a progress bar.
@@ -41,7 +41,7 @@ impl<'py> Exclusive<'py> {
         is_interruptible: bool,
     ) -> PyResult<()> {
         if self.has_user_threads() {
-            if is_interruptible && raw::is_interrupted(self.py) {
+            if is_interruptible && cpython::is_interrupted(self.py) {
                 return self.py.check_signals().and(Err(PyKeyboardInterrupt::new_err(())));
             }
             return Ok(());

@@ -6,7 +6,7 @@ use pyo3::types::{PyFrozenSet, PyTuple};
 use super::HeapHooks;
 use crate::base::modules::imported;
 use crate::base::registry;
-use crate::heap::raw;
+use crate::heap::cpython;
 use crate::heap::reflect::{defining_module, definition_text, own_attribute, type_text};
 
 /// By module and name. A subclass may add state, so it does not count.
@@ -31,7 +31,7 @@ pub fn is_constant(value: &Bound<'_, PyAny>) -> bool {
 }
 
 fn check(value: &Bound<'_, PyAny>, depth: usize) -> PyResult<bool> {
-    let has_attributes = || raw::instance_dict(value).is_some_and(|dict| !dict.is_empty());
+    let has_attributes = || cpython::instance_dict(value).is_some_and(|dict| !dict.is_empty());
     let items: Option<Vec<_>> = match value.cast::<PyTuple>() {
         Ok(tuple) => Some(tuple.iter().collect()),
         Err(_) => value.cast_exact::<PyFrozenSet>().ok().map(|set| set.iter().collect()),

@@ -13,7 +13,7 @@ use super::{Holder, Survey};
 use crate::base::modules::imported;
 use crate::base::role::Role;
 use crate::heap::reflect::{class_name, own_attribute, text, type_attribute};
-use crate::heap::{Heap, HolderId, Node, raw};
+use crate::heap::{Heap, HolderId, Node, cpython};
 use crate::notebook::is_installed;
 
 const MOST_WRAPPERS: usize = 8;
@@ -97,7 +97,7 @@ fn draws_random_numbers(cache: &Bound<'_, PyAny>) -> PyResult<bool> {
 /// Only the collector can see them. It reports the wrapper's type, then each key and result of a
 /// bounded cache, then the dict of entries. `None` means that this Python does it differently.
 fn results<'py>(cache: &Bound<'py, PyAny>) -> PyResult<Option<Vec<Bound<'py, PyAny>>>> {
-    let attributes = raw::instance_dict(cache);
+    let attributes = cpython::instance_dict(cache);
     let referents: Vec<Bound<'py, PyAny>> =
         cache.py().import("gc")?.call_method1("get_referents", (cache,))?.extract()?;
     let is_entries = |referent: &Bound<'py, PyAny>| {

@@ -104,7 +104,7 @@ impl<'py> Survey<'py> {
         if extent == Extent::Variables {
             inspectors.push(Box::new(classes::LibraryClasses(py)));
         }
-        let paused = crate::heap::raw::CollectorPause::new(py);
+        let paused = crate::heap::cpython::CollectorPause::new(py);
         let with_libraries = extent != Extent::Variables;
         let Roots { mut roots, mut boundaries, modules: mut walls } =
             Roots::gather(notebook, with_libraries)?;

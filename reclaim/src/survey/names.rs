@@ -9,7 +9,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Survey;
 use crate::heap::reflect::{own_attribute, text, type_text};
-use crate::heap::{Node, raw};
+use crate::heap::{Node, cpython};
 use crate::notebook::{is_installed, is_standard};
 
 impl<'py> Survey<'py> {
@@ -97,7 +97,7 @@ impl<'py> Origins<'py> {
             for value in names.iter().filter_map(|name| namespace.get_item(name).ok()?) {
                 if !value.is_instance_of::<PyModule>() {
                     found.push(value);
-                } else if let Some(inner) = raw::instance_dict(&value)
+                } else if let Some(inner) = cpython::instance_dict(&value)
                     && !namespaces.iter().any(|known| known.is(&inner))
                     && self.is_users(
                         own_attribute(&value, "__name__")

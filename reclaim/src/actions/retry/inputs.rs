@@ -8,7 +8,7 @@ use pyo3::types::{
 };
 use rustc_hash::FxHashSet;
 
-use crate::heap::raw;
+use crate::heap::cpython;
 use crate::heap::reflect::{ancestry, class_name, defining_module, text, type_text};
 use crate::notebook::bytecode::{Instruction, names_in};
 use crate::notebook::is_installed;
@@ -127,7 +127,7 @@ fn parts<'py>(object: &Bound<'py, PyAny>) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let referents = py.import("gc")?.call_method1("get_referents", (object,))?;
         return Ok(referents.try_iter()?.flatten().filter(may_lead_on).collect());
     }
-    let attributes = raw::instance_dict(object).into_iter().flatten();
+    let attributes = cpython::instance_dict(object).into_iter().flatten();
     let public =
         attributes.filter(|(name, _)| text(name).is_some_and(|name| !name.starts_with('_')));
     Ok(public.map(|(_, value)| value).filter(may_lead_on).collect())

@@ -17,7 +17,7 @@ use crate::base::notes::Notes;
 use crate::base::place::Place;
 use crate::base::registry::Provider;
 use crate::heap::reflect::Getter;
-use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern, raw};
+use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern, cpython};
 use crate::survey::{BoxedInspector, FindHazards, GraphCapture, Hazards, HeapHooks, Survey};
 use crate::traits::{Pool, Startup, Usage};
 
@@ -137,7 +137,7 @@ fn current_pool(py: Python<'_>) -> PyResult<Option<Bound<'_, PyAny>>> {
     let memory = loaded(py, "cupy.cuda.memory")?;
     let allocator = memory.call_method0("get_allocator")?;
     let pool_class = memory.getattr("MemoryPool")?.cast_into()?;
-    Ok(referents(&allocator)?.into_iter().find(|owner| raw::is_a(owner, &pool_class)))
+    Ok(referents(&allocator)?.into_iter().find(|owner| cpython::is_a(owner, &pool_class)))
 }
 
 /// The pools' parts for each device. `MemoryPool`'s own methods would start CUDA to make them.
@@ -161,7 +161,7 @@ fn device_pools(py: Python<'_>) -> PyResult<Vec<(u32, Bound<'_, PyAny>)>> {
             }
         }
     }
-    parts.retain(|(_, part)| raw::is_a(part, &part_class));
+    parts.retain(|(_, part)| cpython::is_a(part, &part_class));
     Ok(parts)
 }
 
@@ -220,7 +220,7 @@ impl<'py> Memories<'py> {
         let pointer = self.data.get(array)?;
         let memory = pointer.getattr(intern!(array.py(), "mem"))?;
         let get = |name| Getter::new(&self.array, name)?.get(array);
-        if !raw::is_a(&memory, &self.dlpack) || !get("size")?.is_truthy()? {
+        if !cpython::is_a(&memory, &self.dlpack) || !get("size")?.is_truthy()? {
             return Ok(None);
         }
         let (shape, strides): (Vec<_>, Vec<_>) =

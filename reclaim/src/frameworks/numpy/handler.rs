@@ -14,7 +14,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
 
 use crate::base::error::ReclaimError;
-use crate::heap::raw;
+use crate::heap::cpython;
 use crate::offload::overlay;
 
 const CAPSULE: &CStr = c"mem_handler";
@@ -112,7 +112,7 @@ impl Handlers {
 
     /// The array's address, if it owns its data and that came from NumPy's own allocator.
     pub fn owned_data(&self, array: &Bound<'_, PyAny>) -> Option<usize> {
-        if !raw::is_a(array, self.array.bind(array.py())) {
+        if !cpython::is_a(array, self.array.bind(array.py())) {
             return None;
         }
         // SAFETY: it is an array, and `get` has checked the layout.

@@ -10,7 +10,7 @@ use pyo3::types::{PyDict, PyType};
 use crate::base::place::{Offload, Place};
 use crate::base::registry::Provider;
 use crate::heap::reflect::{Getter, ancestry, type_text};
-use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
+use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, cpython};
 use crate::offload::overlay;
 use crate::survey::{BoxedInspector, HeapHooks};
 
@@ -81,7 +81,7 @@ impl<'py> Inspector<'py> for Arrays<'py> {
     ) -> PyResult<()> {
         let base = self.base.get(array)?;
         found.link(base.clone(), &BASE);
-        if raw::is_a(&base, &self.array) {
+        if cpython::is_a(&base, &self.array) {
             return Ok(());
         }
         let (bytes, borrowed) = (self.nbytes.get(array)?.extract()?, !base.is_none());

@@ -15,7 +15,7 @@ use crate::base::modules::loaded;
 use crate::base::registry::Provider;
 use crate::base::role::Role;
 use crate::heap::reflect::text;
-use crate::heap::{Findings, Heap, Inspector, Kind, Link, Pattern, raw};
+use crate::heap::{Findings, Heap, Inspector, Kind, Link, Pattern, cpython};
 use crate::notebook::Slot;
 use crate::survey::{BoxedInspector, HeapHooks, Holder, HolderHooks};
 
@@ -84,10 +84,11 @@ fn entries(py: Python<'_>) -> PyResult<Vec<Entry<'_>>> {
             kept.remove("grad_fn").map(|gradient| captured(&gradient)).unwrap_or_default();
         let result = kept.remove("result").and_then(|it| nest.call_method1("flatten", (it,)).ok());
         let outputs = result.and_then(|list| list.cast_into::<PyList>().ok()).into_iter().flatten();
-        let tensor = outputs.chain(by_user.into_values()).find(|it| raw::is_a(it, &symbolic))?;
+        let tensor =
+            outputs.chain(by_user.into_values()).find(|it| cpython::is_a(it, &symbolic))?;
         let own = tensor.getattr("graph").ok();
         let graphs: Vec<_> = successors(own, |graph| graph.getattr("outer_graph").ok())
-            .take_while(|graph| raw::is_a(graph, &graph_class))
+            .take_while(|graph| cpython::is_a(graph, &graph_class))
             .collect();
         (!graphs.is_empty()).then_some(Entry { name, record, function, graphs })
     };

@@ -12,7 +12,7 @@ use super::compat::{self, Feature, SelfTest, expect};
 use crate::base::modules::loaded;
 use crate::base::place::Place;
 use crate::heap::reflect::{Getter, own_attribute};
-use crate::heap::{Heap, Node, raw};
+use crate::heap::{Heap, Node, cpython};
 
 /// A context manager that has been entered, and is left when this is dropped.
 pub struct Entered<'py>(Bound<'py, PyAny>);
@@ -86,7 +86,7 @@ impl<'py> Torch<'py> {
         let _ordinary = self.inference_mode(false)?;
         let probe = self.probe("float32")?;
         let (storage, alone) =
-            (self.call("untyped_storage", (&probe,))?, raw::reference_count(&probe));
+            (self.call("untyped_storage", (&probe,))?, cpython::reference_count(&probe));
         let counts = || PyResult::Ok((self.use_count(&probe)?, self.storage_use_count(&storage)?));
         let before = counts()?;
         let view = probe.call_method1("view", (-1,))?;
@@ -99,7 +99,7 @@ impl<'py> Torch<'py> {
                 && self.call("untyped_storage", (&view,))?.is(&storage),
             "a tensor and a storage each have one Python object",
         )?;
-        let counts_native_owner = raw::reference_count(&probe) > alone;
+        let counts_native_owner = cpython::reference_count(&probe) > alone;
         expect(
             counts_native_owner || self.tensor.hasattr(compat::FIX_WEAKREF)?,
             "a tensor's Python object can be taken back from C++",
@@ -113,7 +113,7 @@ impl<'py> Torch<'py> {
         let node = self.probe("float32")?.call_method0("requires_grad_")?.call_method0("neg")?;
         Ok(Traits {
             counts_native_owner,
-            keeps_node_objects: raw::reference_count(&node.getattr("grad_fn")?) > 1,
+            keeps_node_objects: cpython::reference_count(&node.getattr("grad_fn")?) > 1,
         })
     }
 

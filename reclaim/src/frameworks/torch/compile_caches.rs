@@ -13,7 +13,7 @@ use crate::base::modules::{imported, in_package};
 use crate::base::place::MIB;
 use crate::base::role::Role;
 use crate::heap::reflect::text;
-use crate::heap::{HolderId, raw};
+use crate::heap::{HolderId, cpython};
 use crate::notebook::Slot;
 use crate::survey::Survey;
 
@@ -85,7 +85,7 @@ fn weak_caches<'py>(module: &Bound<'py, PyModule>) -> PyResult<Vec<Slot<'py>>> {
         module.py().import("weakref")?.getattr("WeakKeyDictionary")?.cast_into::<PyType>()?;
     let globals = module.dict().iter();
     let caches = globals.filter(|(name, value)| {
-        raw::is_a(value, &weak) && text(name).is_some_and(|name| name.contains("cache"))
+        cpython::is_a(value, &weak) && text(name).is_some_and(|name| name.contains("cache"))
     });
     Ok(caches.map(|(_, cache)| Slot::method(cache, "clear")).collect())
 }

@@ -13,7 +13,7 @@ use crate::frameworks::torch::TENSOR;
 use crate::frameworks::torch::compat::{BUFFERS, PARAMETERS};
 use crate::frameworks::torch::walk::inspect::{FUNCTION, NODE, OPTIMIZER};
 use crate::heap::reflect::own_attribute;
-use crate::heap::{Heap, HolderId, Node, raw};
+use crate::heap::{Heap, HolderId, Node, cpython};
 use crate::notebook::is_installed;
 use crate::survey::Survey;
 
@@ -52,7 +52,7 @@ pub fn kept_tensors(survey: &Survey<'_>, released: &Released<'_>) -> FxHashMap<N
     let optimizers = optimizer_parts(heap);
     let parameter = parameter_class(heap.py());
     let furthest_route = |tensor: Node| match released.tensors.contains(&tensor) {
-        true if parameter.as_ref().is_some_and(|it| raw::is_a(heap.object(tensor), it)) => {
+        true if parameter.as_ref().is_some_and(|it| cpython::is_a(heap.object(tensor), it)) => {
             Route::Containers
         }
         true => Route::Object,

@@ -10,7 +10,7 @@ use crate::frameworks::torch::TENSOR;
 use crate::frameworks::torch::compat::{BUFFERS, PARAMETERS, SUBMODULES};
 use crate::frameworks::torch::walk::inspect::{DATA, MODULE, OPTIMIZER};
 use crate::heap::reflect::{own_attribute, text};
-use crate::heap::{Heap, HolderId, Node, raw};
+use crate::heap::{Heap, HolderId, Node, cpython};
 use crate::survey::{Holder, Survey};
 
 /// The holders that remain once the `leaving` variables and the hidden references are gone.
@@ -150,7 +150,8 @@ pub fn with_inner(heap: &Heap<'_>, tensor: Node) -> Vec<Node> {
     while let Some(&outer) = found.get(next) {
         next += 1;
         if is_wrapper(heap, outer) {
-            let inner = values(heap, raw::instance_dict(heap.object(outer)).map(Bound::into_any));
+            let inner =
+                values(heap, cpython::instance_dict(heap.object(outer)).map(Bound::into_any));
             found.extend(
                 inner.filter(|node| heap.is(*node, TENSOR) && !found.contains(node)).collect_vec(),
             );

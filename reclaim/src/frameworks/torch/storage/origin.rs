@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyString;
 
 use crate::base::place::{Offload, Place};
-use crate::heap::raw;
+use crate::heap::cpython;
 use crate::offload::offloaded::OffloadedBytes;
 
 static MARKS: AtomicUsize = AtomicUsize::new(0);
@@ -34,12 +34,12 @@ impl OriginMark {
         if MARKS.load(Relaxed) == 0 {
             return None;
         }
-        raw::instance_dict(storage)?.get_item(attribute(storage.py())).ok()??.cast_into().ok()
+        cpython::instance_dict(storage)?.get_item(attribute(storage.py())).ok()??.cast_into().ok()
     }
 
     pub fn put_on(self, storage: &Bound<'_, PyAny>) -> PyResult<()> {
         MARKS.fetch_add(1, Relaxed);
-        let attributes = raw::instance_dict(storage);
+        let attributes = cpython::instance_dict(storage);
         attributes.map_or(Ok(()), |attributes| attributes.set_item(attribute(storage.py()), self))
     }
 

@@ -16,7 +16,7 @@ use pyo3::types::PyDict;
 use super::inspect::{FUNCTION, NODE};
 use crate::frameworks::torch::{Torch, compat};
 use crate::heap::reflect::Getter;
-use crate::heap::{Heap, Node, raw};
+use crate::heap::{Heap, Node, cpython};
 
 /// A walk that meets no more nodes than this leaves them as they are.
 const SAFE_NODES: usize = 4096;
@@ -76,7 +76,7 @@ impl<'py> DeepGraphs<'py> {
     }
 
     fn native_class(&self, node: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
-        let is_users = raw::is_a(node, self.function.cast()?);
+        let is_users = cpython::is_a(node, self.function.cast()?);
         Ok(if is_users { self.function.clone() } else { node.get_type().into_any() })
     }
 }

@@ -17,7 +17,7 @@ use crate::frameworks::torch::storage::data_ptr::{Layout, Owner};
 use crate::frameworks::torch::storage::origin::OriginMark;
 use crate::frameworks::torch::{Torch, compat};
 use crate::heap::reflect::{Getter, class_name, own_attribute, type_attribute};
-use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, raw};
+use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, cpython};
 
 pub const TENSOR: Kind = Kind { module: "torch", name: "tensor" };
 /// Torch keeps one Python object for each storage, so that object stands for the buffer.
@@ -104,7 +104,7 @@ impl<'py> Tensors<'py> {
         if !self.torch.traits.counts_native_owner {
             // The collector's list may hand us a tensor whose Python object C++ thinks it owns.
             torch.call(compat::FIX_WEAKREF, (tensor,))?;
-            raw::instance_dict(tensor)
+            cpython::instance_dict(tensor)
                 .into_iter()
                 .for_each(|attributes| found.link(attributes.into_any(), &PYTHON));
         }
@@ -247,13 +247,13 @@ impl<'py> Tensors<'py> {
         self.deep_graphs.as_ref().map_or(Ok(()), |deep_graphs| deep_graphs.secure(node, &next))
     }
 
-    /// Reads a saved tensor raw, because unpacking it would run hooks and recompute checkpoints.
+    /// Reads a saved tensor cpython, because unpacking it would run hooks and recompute checkpoints.
     fn link_saved(&self, saved: Bound<'py, PyAny>, found: &mut Findings<'py>) {
         let py = saved.py();
         if let Ok(several) = saved.cast::<PyTuple>() {
             return several.iter().for_each(|saved| self.link_saved(saved, found));
         }
-        if raw::is_a(&saved, &self.patterns[0].0) {
+        if cpython::is_a(&saved, &self.patterns[0].0) {
             return found.link(saved, &GRAPH);
         }
         if !self.engine.no_backward_running(py) {

@@ -1,4 +1,4 @@
-//! The calls into CPython that PyO3 has no safe form for. All are in the stable ABI.
+//! Numbers objects and finds their referents through `tp_traverse`, as the collector does.
 #![allow(unsafe_code)]
 
 use std::ffi::{c_int, c_void};
@@ -8,7 +8,6 @@ use std::{mem, ptr};
 use pyo3::exceptions::PyMemoryError;
 use pyo3::ffi;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::index::AddressIndex;
@@ -65,7 +64,8 @@ pub struct Objects<'py> {
 
 impl<'py> Objects<'py> {
     pub fn new(py: Python<'py>, patterns: Vec<(Pattern<'py>, Tag)>) -> Self {
-        let (list, tags, index, classes, types, referents) = Default::default();
+        let (list, tags, types, referents) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let (index, classes) = (AddressIndex::default(), FxHashMap::default());
         Self { py, list, tags, index, patterns, classes, types, referents }
     }
 
@@ -155,13 +155,13 @@ impl<'py> Objects<'py> {
     /// Fills `referents` with those of each node, followed by a null. `dead_ends`, which is
     /// sorted, have none.
     fn gather(&mut self, nodes: Range<usize>, dead_ends: &[usize], room: usize) -> PyResult<()> {
-        let mut sink = Sink { referents: mem::take(&mut self.referents), room };
+        let mut sink = Referents { referents: mem::take(&mut self.referents), room };
         sink.referents.clear();
         for node in nodes {
             prefetch(self.list.get(node + LOOKAHEAD).map(Bound::as_ptr));
             let object = self.list[node].as_ptr();
             // SAFETY: `list` keeps the object alive. Its slots are called as the collector calls
-            // them, and `visit` is given the `Sink` it expects.
+            // them, and `visit` is given the `Referents` it expects.
             let failed = dead_ends.binary_search(&node).is_err()
                 && unsafe {
                     let class = self.class_of(object);
@@ -271,14 +271,14 @@ impl Drop for Objects<'_> {
     }
 }
 
-struct Sink {
+struct Referents {
     referents: Vec<Pointer>,
     room: usize,
 }
 
 unsafe extern "C" fn visit(object: Pointer, sink: *mut c_void) -> c_int {
-    // SAFETY: `gather` passes its `Sink`, which nothing else touches during the traversal.
-    let sink = unsafe { &mut *sink.cast::<Sink>() };
+    // SAFETY: `gather` passes its `Referents`, which nothing else touches during the traversal.
+    let sink = unsafe { &mut *sink.cast::<Referents>() };
     if sink.referents.len() >= sink.room {
         return -1;
     }
@@ -305,76 +305,4 @@ pub fn count_referents(object: &Bound<'_, PyAny>, addresses: &FxHashSet<usize>) 
     objects.gather(0..objects.len(), &[], usize::MAX).map_or(0, |()| {
         objects.referents.iter().filter(|referent| addresses.contains(&referent.addr())).count()
     })
-}
-
-pub fn reference_count(object: &Bound<'_, PyAny>) -> isize {
-    // SAFETY: a `Bound` keeps its object alive.
-    unsafe { ffi::Py_REFCNT(object.as_ptr()) }
-}
-
-/// `isinstance` by the real type: it asks neither `__class__` nor `__instancecheck__`.
-pub fn is_a(object: &Bound<'_, PyAny>, base: &Bound<'_, PyType>) -> bool {
-    // SAFETY: both are alive.
-    unsafe { ffi::PyType_IsSubtype(object.get_type_ptr(), base.as_type_ptr()) != 0 }
-}
-
-/// An instance's real `__dict__`, whatever its class does to that name.
-pub fn instance_dict<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyDict>> {
-    if object.is_instance_of::<PyType>() {
-        return None;
-    }
-    // SAFETY: the object is alive; the call returns a new reference, or null with an error set.
-    let dict = unsafe {
-        Bound::from_owned_ptr_or_err(
-            object.py(),
-            ffi::PyObject_GenericGetDict(object.as_ptr(), ptr::null_mut()),
-        )
-    };
-    dict.ok()?.cast_into().ok()
-}
-
-/// Whether Ctrl-C was pressed. Unlike `check_signals`, it runs no handler, and so no bytecode.
-pub fn is_interrupted(_attached: Python<'_>) -> bool {
-    // SAFETY: the thread is attached. The flag that the first call clears, the second sets again.
-    unsafe {
-        let is_interrupted = ffi::PyOS_InterruptOccurred() != 0;
-        if is_interrupted {
-            ffi::PyErr_SetInterrupt();
-        }
-        is_interrupted
-    }
-}
-
-/// Moves an object out of the frozen generation, into the youngest.
-pub fn thaw(object: &Bound<'_, PyAny>) {
-    let object = object.as_ptr();
-    // SAFETY: the object is alive and whole, and is tracked again only if it was tracked.
-    unsafe {
-        if ffi::PyObject_GC_IsTracked(object) != 0 {
-            ffi::PyObject_GC_UnTrack(object.cast());
-            ffi::PyObject_GC_Track(object.cast());
-        }
-    }
-}
-
-/// Keeps the collector, and so users' finalizers, from running until it is dropped.
-pub struct CollectorPause<'py> {
-    was_enabled: bool,
-    _attached: Python<'py>,
-}
-
-impl<'py> CollectorPause<'py> {
-    pub fn new(py: Python<'py>) -> Self {
-        // SAFETY: the thread is attached.
-        Self { was_enabled: unsafe { ffi::PyGC_Disable() } != 0, _attached: py }
-    }
-}
-
-impl Drop for CollectorPause<'_> {
-    fn drop(&mut self) {
-        if self.was_enabled {
-            // SAFETY: the thread is still attached.
-            unsafe { ffi::PyGC_Enable() };
-        }
-    }
 }

@@ -1,0 +1,80 @@
+//! The calls into CPython that PyO3 has no safe form for. All are in the stable ABI.
+#![allow(unsafe_code)]
+
+use std::ptr;
+
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyType};
+
+pub fn reference_count(object: &Bound<'_, PyAny>) -> isize {
+    // SAFETY: a `Bound` keeps its object alive.
+    unsafe { ffi::Py_REFCNT(object.as_ptr()) }
+}
+
+/// `isinstance` by the real type: it asks neither `__class__` nor `__instancecheck__`.
+pub fn is_a(object: &Bound<'_, PyAny>, base: &Bound<'_, PyType>) -> bool {
+    // SAFETY: both are alive.
+    unsafe { ffi::PyType_IsSubtype(object.get_type_ptr(), base.as_type_ptr()) != 0 }
+}
+
+/// An instance's real `__dict__`, whatever its class does to that name.
+pub fn instance_dict<'py>(object: &Bound<'py, PyAny>) -> Option<Bound<'py, PyDict>> {
+    if object.is_instance_of::<PyType>() {
+        return None;
+    }
+    // SAFETY: the object is alive; the call returns a new reference, or null with an error set.
+    let dict = unsafe {
+        Bound::from_owned_ptr_or_err(
+            object.py(),
+            ffi::PyObject_GenericGetDict(object.as_ptr(), ptr::null_mut()),
+        )
+    };
+    dict.ok()?.cast_into().ok()
+}
+
+/// Whether Ctrl-C was pressed. Unlike `check_signals`, it runs no handler, and so no bytecode.
+pub fn is_interrupted(_attached: Python<'_>) -> bool {
+    // SAFETY: the thread is attached. The flag that the first call clears, the second sets again.
+    unsafe {
+        let is_interrupted = ffi::PyOS_InterruptOccurred() != 0;
+        if is_interrupted {
+            ffi::PyErr_SetInterrupt();
+        }
+        is_interrupted
+    }
+}
+
+/// Moves an object out of the frozen generation, into the youngest.
+pub fn thaw(object: &Bound<'_, PyAny>) {
+    let object = object.as_ptr();
+    // SAFETY: the object is alive and whole, and is tracked again only if it was tracked.
+    unsafe {
+        if ffi::PyObject_GC_IsTracked(object) != 0 {
+            ffi::PyObject_GC_UnTrack(object.cast());
+            ffi::PyObject_GC_Track(object.cast());
+        }
+    }
+}
+
+/// Keeps the collector, and so users' finalizers, from running until it is dropped.
+pub struct CollectorPause<'py> {
+    was_enabled: bool,
+    _attached: Python<'py>,
+}
+
+impl<'py> CollectorPause<'py> {
+    pub fn new(py: Python<'py>) -> Self {
+        // SAFETY: the thread is attached.
+        Self { was_enabled: unsafe { ffi::PyGC_Disable() } != 0, _attached: py }
+    }
+}
+
+impl Drop for CollectorPause<'_> {
+    fn drop(&mut self) {
+        if self.was_enabled {
+            // SAFETY: the thread is still attached.
+            unsafe { ffi::PyGC_Enable() };
+        }
+    }
+}
