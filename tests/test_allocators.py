@@ -311,11 +311,6 @@ def test_a_pluggable_allocator_is_the_modules_own_and_raises_torchs_error():
 
 
 @needs_cuda_build
-@pytest.mark.xfail(
-    torch.__version__ < "2.7",
-    reason="a pluggable allocator there gives an empty storage a context, so spill() refuses",
-    strict=True,
-)
 def test_spilled_data_shares_the_ledger_but_is_not_the_pluggable_allocators():
     run("""
         change_current_allocator(reclaim.pluggable_allocator("cpu"))

@@ -132,12 +132,13 @@ impl Layout {
     ) -> PyResult<Bound<'py, PyAny>> {
         let storage = torch.new_storage(device, 0)?;
         let head = pointer(&storage)?;
-        // SAFETY: the storage is new and ours alone. It has no memory, so none is leaked.
+        // SAFETY: the storage is new and ours alone. It has no memory, and a context is freed as
+        // its destructor would free it: torch 2.6 makes one under a pluggable allocator.
         unsafe {
-            expect(
-                ((*head).data, (*head).context, (*head).bytes) == (0, 0, 0),
-                "an empty storage has no memory",
-            )?;
+            expect(((*head).data, (*head).bytes) == (0, 0), "an empty storage has no memory")?;
+            if (*head).context != 0 {
+                std::mem::transmute::<usize, Deleter>((*head).deleter)((*head).context);
+            }
             ((*head).data, (*head).context, (*head).bytes) = (address, address, bytes);
             (*head).deleter = deleter as usize;
         }
