@@ -3,12 +3,8 @@
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::base::modules::loaded;
-use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::base::registry::Provider;
-use crate::heap::reflect::Getter;
-use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
+use crate::base::{Notes, Place, Provider, loaded};
+use crate::heap::{Buffer, Findings, Getter, Inspector, Kind, Pattern};
 use crate::survey::{BoxedInspector, Hazards, HeapHooks};
 use crate::traits::Pool;
 
@@ -34,12 +30,7 @@ impl<'py> Inspector<'py> for Arrays<'py> {
         vec![(Pattern::Subclass(self.0.clone()), Kind { module: "acme", name: "array" })]
     }
 
-    fn inspect(
-        &self,
-        _: Kind,
-        array: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
+    fn inspect(&self, array: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let get = |name| Getter::new(&self.0, name)?.get(array);
         let place = Place::Gpu(get("gpu")?.extract()?);
         found.buffer(Buffer::new(place, get("address")?.extract()?, get("nbytes")?.extract()?));

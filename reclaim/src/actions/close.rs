@@ -11,11 +11,8 @@ use vramreclaim_platform::host::libraries;
 use super::meter::Reading;
 use super::plan::Plan;
 use super::run::Run;
-use crate::base::error::{ReclaimError, split_fatal, to_python};
 use crate::base::gpu::reset;
-use crate::base::place::{MIB, Place};
-use crate::base::registry;
-use crate::base::role::Role;
+use crate::base::{MIB, Place, ReclaimError, registry, split_fatal, to_python};
 use crate::heap::Node;
 use crate::notebook::Notebook;
 use crate::report::{Item, Report};
@@ -74,9 +71,10 @@ fn require_context(gpu: u32) -> PyResult<()> {
     if open.contains(&gpu) {
         return Ok(());
     }
-    let others = match open.is_empty() {
-        true => "there is nothing to close".to_owned(),
-        false => format!("it has one on GPU {}", open.iter().join(" and ")),
+    let others = if open.is_empty() {
+        "there is nothing to close".to_owned()
+    } else {
+        format!("it has one on GPU {}", open.iter().join(" and "))
     };
     Err(ReclaimError::new_err(format!("this process has no CUDA context on GPU {gpu}: {others}")))
 }
@@ -93,9 +91,10 @@ fn frameworks_to_lose(py: Python<'_>, gpu: u32) -> PyResult<Vec<&'static str>> {
             Err(error) => obstacles.push(format!("{name} may have started on it ({error})")),
         }
     }
-    match obstacles.is_empty() {
-        true => Ok(lost),
-        false => Err(refusal(gpu, &obstacles.join(", "), "Run %vram free instead, or restart")),
+    if obstacles.is_empty() {
+        Ok(lost)
+    } else {
+        Err(refusal(gpu, &obstacles.join(", "), "Run %vram free instead, or restart"))
     }
 }
 
@@ -131,13 +130,9 @@ fn require_no_data(survey: &Survey<'_>, gpu: u32, is_there: &dyn Fn(Node) -> boo
     if survey.has_busy_thread() {
         return Err(refusal(gpu, "another thread may be using it", "Stop that thread first"));
     }
-    let names = (survey.heap.buffers().filter(|&(node, _)| is_there(node)))
-        .flat_map(|(node, _)| survey.holders_of(node))
-        .filter(|holder| holder.role == Role::Variable)
-        .map(|holder| holder.name.as_str())
-        .unique()
-        .sorted()
-        .collect_vec();
+    let there = survey.heap.buffers().map(|(node, _)| node).filter(|&node| is_there(node));
+    let names = survey.variables_holding(there, |_| true);
+    let names = names.iter().map(String::as_str).sorted().collect_vec();
     if names.is_empty() {
         return Ok(());
     }

@@ -32,9 +32,10 @@ impl<'py> Collection<'py> {
     }
 
     pub fn run(self) -> PyResult<()> {
-        match self.narrowed || !self.library_has_frozen()? {
-            true => self.gc.call_method0("collect").map(drop),
-            false => self.collect_frozen_too(),
+        if self.narrowed || !self.library_has_frozen()? {
+            self.gc.call_method0("collect").map(drop)
+        } else {
+            self.collect_frozen_too()
         }
     }
 
@@ -52,10 +53,9 @@ impl<'py> Collection<'py> {
         self.gc.call_method0("collect")?;
         let survivors = tracked()?;
         self.gc.call_method0("freeze")?;
-        survivors
-            .flatten()
-            .filter(|object| unfrozen.contains(&address(object)))
-            .for_each(|object| cpython::thaw(&object));
+        for object in survivors.flatten().filter(|object| unfrozen.contains(&address(object))) {
+            cpython::thaw(&object);
+        }
         Ok(())
     }
 }

@@ -5,9 +5,7 @@ use std::cell::LazyCell;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 
-use crate::base::error::split_fatal;
-use crate::base::notes::Notes;
-use crate::base::{gpu, registry};
+use crate::base::{Notes, gpu, registry, split_fatal};
 use crate::report::GrowthReport;
 use crate::traits;
 use crate::traits::{Setting, Startup};

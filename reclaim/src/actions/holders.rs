@@ -4,52 +4,36 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 
 use super::plan::WORTH_DROPPING_BYTES;
-use crate::base::notes::Notes;
-use crate::base::place::Amounts;
-use crate::base::registry::ask;
+use crate::base::{Amounts, Notes, Registered, ask};
 use crate::notebook::{Notebook, Target};
 use crate::report::{Holders, Item, Total};
-use crate::survey::{Listing, Survey};
+use crate::survey::{Extent, Listing, Survey};
 use crate::traits;
 use crate::traits::Pool;
 
 pub fn holders(py: Python<'_>, target: Option<Bound<'_, PyAny>>) -> PyResult<Holders> {
     let (notebook, mut notes) = (Notebook::current(py)?, Notes::default());
     let targets = Target::resolve(&notebook, target)?;
-    let survey = Survey::take(&notebook, &targets, &mut notes)?;
+    let objects = targets.iter().map(|target| &target.object).collect_vec();
+    let survey = Survey::take(&notebook, &objects, Extent::Everything, &mut notes)?;
+    if survey.heap.unreadable > 0 {
+        notes.add(format!("{} objects could not be inspected", survey.heap.unreadable));
+    }
     let reach = survey.reach_of(&targets);
     let counts = |node| targets.is_empty() || reach.contains(node as usize);
     let listing = Listing::new(&survey, &counts, |_| true);
     let rows = listing.rows(&mut notes)?;
 
     let target = (!targets.is_empty()).then(|| targets.iter().map(Target::label).join(", "));
-    let found = survey
-        .heap
-        .buffers()
-        .filter(|&(node, _)| counts(node))
-        .flat_map(|(_, buffer)| buffer.amounts())
-        .collect();
-    let totals = match &target {
-        Some(_) => account(&found, &Amounts::default(), Vec::new()),
-        None => {
-            let allocated = traits::usages(py, &mut notes)?
-                .into_iter()
-                .map(|(_, usage)| (usage.place, usage.live_bytes));
-            let allocated = allocated.filter(|(place, _)| place.is_gpu()).collect();
-            let overhead = ask::<dyn Pool, _>(py, &mut notes, "count its overhead", |framework| {
-                framework.overhead(&survey)
-            })?;
-            account(
-                &found,
-                &allocated,
-                overhead
-                    .into_iter()
-                    .flatten()
-                    .map(|part| Item::new(part.name, part.place, part.bytes))
-                    .collect(),
-            )
-        }
-    };
+    let found = survey.heap.amounts(counts);
+    let (mut allocated, mut overhead) = (Amounts::default(), Vec::new());
+    if target.is_none() {
+        let usages = traits::usages(py, &mut notes)?.into_iter().map(|(_, usage)| usage);
+        allocated.extend(usages.filter(|it| it.place.is_gpu()).map(|it| (it.place, it.live_bytes)));
+        let count = |pool: &Registered<dyn Pool>| pool.overhead(&survey);
+        overhead = ask(py, &mut notes, "count its overhead", count)?.concat();
+    }
+    let totals = account(&found, &allocated, overhead);
     // What costs the user nothing comes first.
     let scarcest = rows.first().map(|row| row.device);
     let can_free = rows.iter().any(|row| {
@@ -57,10 +41,8 @@ pub fn holders(py: Python<'_>, target: Option<Bound<'_, PyAny>>) -> PyResult<Hol
             && row.is_reclaimable()
             && row.alone_bytes >= WORTH_DROPPING_BYTES
     });
-    let next = match can_free {
-        true => Some(notebook.free_command().into()),
-        false => listing.next_command(&rows),
-    };
+    let next =
+        if can_free { Some(notebook.free_command().into()) } else { listing.next_command(&rows) };
     Ok(Holders { next, holders: rows, target, totals, notes: notes.into_lines() })
 }
 

@@ -6,10 +6,7 @@ use pyo3::prelude::*;
 use vramreclaim_platform::host::process;
 use vramreclaim_platform::host::ram::Ram;
 
-use crate::base::gpu::Gpu;
-use crate::base::notes::Notes;
-use crate::base::place::{Amounts, MIB, Place};
-use crate::base::{allocator_libraries, gpu, ram};
+use crate::base::{Amounts, Gpu, MIB, Notes, Place, allocator_libraries, gpu, ram};
 use crate::report::Change;
 use crate::traits;
 
@@ -31,41 +28,23 @@ impl Reading {
     pub fn take(py: Python<'_>, notes: &mut Notes) -> PyResult<Self> {
         let usages = traits::usages(py, notes)?;
         let gpus = gpu::read_in_use(notes);
+        let managed = |gpu: &Gpu| allocator_libraries::total_usage(gpu.index).managed_bytes as u64;
+        let taken = usages.iter().map(|(_, it)| (it.place, it.live_bytes + it.cached_bytes));
         Ok(Self {
-            managed: gpus
-                .iter()
-                .map(|gpu| {
-                    (
-                        Place::Gpu(gpu.index),
-                        allocator_libraries::total_usage(gpu.index).managed_bytes as u64,
-                    )
-                })
-                .collect(),
+            managed: gpus.iter().map(|gpu| (Place::Gpu(gpu.index), managed(gpu))).collect(),
             gpus,
             ram: ram::now()?,
             resident_bytes: process::resident_bytes(),
-            taken: usages
-                .iter()
-                .map(|(_, usage)| (usage.place, usage.live_bytes + usage.cached_bytes))
-                .collect(),
-            cached: usages
-                .iter()
-                .map(|(name, usage)| (*name, usage.place, usage.cached_bytes))
-                .collect(),
+            taken: taken.collect(),
+            cached: usages.iter().map(|(name, it)| (*name, it.place, it.cached_bytes)).collect(),
         })
     }
 
     /// The GPUs in use, then the host.
     pub fn places(&self) -> Vec<Place> {
         let counted = self.taken.iter().map(|(place, _)| place).filter(|place| place.is_gpu());
-        self.gpus
-            .iter()
-            .map(|gpu| Place::Gpu(gpu.index))
-            .chain(counted)
-            .chain([Place::Host])
-            .sorted()
-            .dedup()
-            .collect()
+        let gpus = self.gpus.iter().map(|gpu| Place::Gpu(gpu.index));
+        gpus.chain(counted).chain([Place::Host]).sorted().dedup().collect()
     }
 
     /// What this process holds on a GPU beyond what its frameworks count.

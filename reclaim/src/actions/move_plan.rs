@@ -7,10 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyType;
 use rustc_hash::FxHashMap;
 
-use crate::base::error::ReclaimError;
-use crate::base::place::{Offload, Place};
-use crate::base::registry::Registered;
-use crate::base::role::Role;
+use crate::base::{Offload, Place, ReclaimError, Registered, Role};
 use crate::heap::{Buffer, HolderId, Node};
 use crate::notebook::Target;
 use crate::offload::{Destination, MoveItem, Refusal, Selection};

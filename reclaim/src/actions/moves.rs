@@ -9,9 +9,7 @@ use pyo3::types::PyTuple;
 
 use super::move_plan::{MovePlan, MoveRequest};
 use super::run::Run;
-use crate::base::error::ReclaimError;
-use crate::base::place::{Amounts, Offload, Place};
-use crate::base::{ram, registry};
+use crate::base::{Amounts, Offload, Place, ReclaimError, ram, registry};
 use crate::heap::Buffer;
 use crate::notebook::{Notebook, Target};
 use crate::offload::{self, Destination, MoveItem, MoveOptions, Refusal};
@@ -187,12 +185,11 @@ fn explain_shortage(error: PyErr, items: &[MoveItem], run: &mut Run<'_>) -> PyEr
     if !crate::notebook::is_out_of_memory(error.value(py)) {
         return error;
     }
+    let needed = amounts(items);
+    let mut needed = needed.iter().map(|(place, bytes)| format!("{} on {place}", ByteSize(bytes)));
     let explained = ReclaimError::new_err(format!(
         "nothing was moved, because there is no room for {}. Run free_all(), or park or release something else, then try again",
-        amounts(items)
-            .iter()
-            .map(|(place, bytes)| format!("{} on {place}", ByteSize(bytes)))
-            .join(" and "),
+        needed.join(" and "),
     ));
     explained.set_cause(py, Some(error));
     explained

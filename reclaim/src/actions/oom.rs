@@ -3,10 +3,10 @@
 use pyo3::prelude::*;
 
 use super::plan::{Plan, WORTH_DROPPING_BYTES};
-use crate::base::notes::Notes;
+use crate::base::Notes;
 use crate::notebook::{Notebook, is_out_of_memory};
 use crate::report::OomNote;
-use crate::survey::Survey;
+use crate::survey::{Extent, Survey};
 
 /// What to show under the traceback of `error`, if it is an out-of-memory error. Frees nothing.
 pub fn oom_note(error: &Bound<'_, PyAny>) -> PyResult<Option<OomNote>> {
@@ -14,7 +14,7 @@ pub fn oom_note(error: &Bound<'_, PyAny>) -> PyResult<Option<OomNote>> {
         return Ok(None);
     }
     let (notebook, mut notes) = (Notebook::current(error.py())?, Notes::default());
-    let survey = Survey::after_cell(&notebook, &mut notes)?;
+    let survey = Survey::take(&notebook, &[], Extent::AfterCell, &mut notes)?;
     let plan = Plan::new(&survey, &[], |_| true, WORTH_DROPPING_BYTES);
     let (held, release) = plan.remainder(&survey, &mut notes)?;
     let could_spill = super::use_allocator::could_spill(error.py())?;

@@ -7,9 +7,7 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::base::notes::Notes;
-use crate::base::place::{Amounts, MIB, Place};
-use crate::base::role::Role;
+use crate::base::{Amounts, MIB, Notes, Place, Role};
 use crate::heap::{Buffer, HolderId, Node};
 use crate::notebook::{LAST_TRACEBACK, Slot};
 use crate::report::{HolderRow, Item};
@@ -36,13 +34,8 @@ impl Plan {
         worth_bytes: u64,
     ) -> Self {
         let with_role = |role| survey.ids().filter(move |&id| survey.holder(id).role == role);
-        let mut dropping: FixedBitSet = variables
-            .iter()
-            .copied()
-            .chain(with_role(Role::Garbage))
-            .map(|id| id as usize)
-            .collect();
-        dropping.grow(survey.holders.len());
+        let mut dropping = FixedBitSet::with_capacity(survey.holders.len());
+        dropping.extend(with_role(Role::Garbage).chain(variables.to_vec()).map(|id| id as usize));
         let ownership = &survey.ownership;
         let keeps_alive = {
             let may_go = ownership.every_holder(|id| {
@@ -53,15 +46,11 @@ impl Plan {
             let by_set = ownership.by_set(buffers.map(|(node, buffer)| (node, buffer.bytes)));
             ownership.sets.totals(survey.holders.len(), by_set)
         };
-        dropping.extend(
-            with_role(Role::Hidden)
-                .map(|id| id as usize)
-                .filter(|&id| keeps_alive[id] >= worth_bytes),
-        );
+        let hidden = with_role(Role::Hidden).map(|id| id as usize);
+        dropping.extend(hidden.filter(|&id| keeps_alive[id] >= worth_bytes));
 
-        let fate = |id: HolderId| match dropping.contains(id as usize) {
-            true => (Some(id), true),
-            false => (None, false),
+        let fate = |id: HolderId| {
+            if dropping.contains(id as usize) { (Some(id), true) } else { (None, false) }
         };
         let fates = ownership
             .sets
@@ -171,11 +160,8 @@ impl Plan {
     pub fn suspects<'a, 'py>(&self, survey: &'a Survey<'py>) -> Vec<&'a Bound<'py, PyAny>> {
         let staying =
             survey.ids().filter(|&id| !self.drops(id) && survey.holder(id).role != Role::Native);
-        survey.heap.beyond(
-            staying
-                .flat_map(|id| survey.holder(id).nodes())
-                .chain(survey.libraries.iter().copied()),
-        )
+        let roots = staying.flat_map(|id| survey.holder(id).nodes());
+        survey.heap.beyond(roots.chain(survey.libraries.iter().copied()))
     }
 
     /// Ends the survey, which must not outlive the references it would keep alive.

@@ -9,8 +9,7 @@ use pyo3::types::PyTuple;
 use super::free::sweep;
 use super::plan::Plan;
 use super::run::Run;
-use crate::base::place::MIB;
-use crate::base::role::Role;
+use crate::base::{MIB, Role};
 use crate::heap::{HolderId, Kind, Node};
 use crate::notebook::{Notebook, Target};
 use crate::report::Report;
@@ -93,11 +92,8 @@ impl<'a, 'py> Release<'a, 'py> {
                 run.report.skip(reason.clone(), survey.heap.amounts_around(*node));
             }
         }
-        self.spare_what_was_passed(
-            &releasers.iter().map(|it| it.kind()).collect_vec(),
-            &mut plan,
-            &mut run.report,
-        );
+        let takeable = releasers.iter().map(|it| it.kind()).collect_vec();
+        self.keep_what_was_passed(&takeable, &mut plan, &mut run.report);
         run.record(survey, &plan, &self.label)?;
         let kept = taken.iter().flat_map(|taken| &taken.keepers).copied().collect_vec();
         self.name_the_rest(&plan, &kept, run);
@@ -109,7 +105,7 @@ impl<'a, 'py> Release<'a, 'py> {
     }
 
     /// Only the `takeable` kinds can be taken from an object that our caller still holds.
-    fn spare_what_was_passed(&self, takeable: &[Kind], plan: &mut Plan, report: &mut Report) {
+    fn keep_what_was_passed(&self, takeable: &[Kind], plan: &mut Plan, report: &mut Report) {
         let heap = &self.survey.heap;
         let passed = self.targets.iter().filter(|target| target.passed_itself);
         let reach = self.survey.reach(passed.filter_map(|target| heap.node_of(&target.object)));
@@ -149,20 +145,14 @@ impl<'a, 'py> Release<'a, 'py> {
 
         let kept_buffers: FixedBitSet = kept.iter().map(|&(node, _)| node as usize).collect();
         let stays = |node: Node| self.reach.contains(node as usize) && !plan.frees(node);
-        let rest = survey
-            .heap
-            .buffers()
-            .filter(|&(node, _)| stays(node) && !kept_buffers.contains(node as usize));
+        let is_kept = |node: Node| kept_buffers.contains(node as usize);
+        let rest = survey.heap.buffers().filter(|&(node, _)| stays(node) && !is_kept(node));
         let by_set = survey.ownership.by_set(rest.map(|(node, buffer)| (node, buffer.bytes)));
         let largest = by_set.iter().position_max().filter(|&set| by_set[set] >= MIB);
         let mut names =
             variables(largest.map_or(Vec::new(), |set| survey.ownership.sets.members(set as u32)));
         if names.is_empty() {
-            let kept_bytes: u64 = kept_buffers
-                .ones()
-                .filter_map(|it| survey.heap.buffer(it as Node))
-                .map(|it| it.bytes)
-                .sum();
+            let kept_bytes = survey.heap.amounts(is_kept).total();
             names =
                 variables(kept.iter().filter(|_| kept_bytes >= MIB).map(|&(_, id)| id).collect());
         } else {

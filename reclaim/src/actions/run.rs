@@ -14,14 +14,10 @@ use super::collect::Collection;
 use super::meter::Reading;
 use super::plan::Plan;
 use super::plan_check::PlanCheck;
-use crate::base::error::{is_short_of_room, split_fatal};
-use crate::base::notes::Notes;
-use crate::base::place::{Amounts, MIB, Place};
-use crate::base::registry::ask;
-use crate::base::role::Role;
+use crate::base::{Amounts, MIB, Notes, Place, Role, ask, is_short_of_room, split_fatal};
 use crate::notebook::{Notebook, Root, Roots, Slot, Target};
 use crate::report::{Change, Item, Report};
-use crate::survey::{Hazards, HolderHooks, Listing, Survey};
+use crate::survey::{Extent, Hazards, HolderHooks, Listing, Survey};
 use crate::traits;
 use crate::traits::{Compactor, Pool};
 
@@ -77,13 +73,14 @@ impl<'py> Run<'py> {
     pub fn survey(&mut self, targets: &[Target<'py>]) -> PyResult<Survey<'py>> {
         let survivors = std::mem::take(&mut self.plan_check).survivors();
         let objects = targets.iter().map(|target| &target.object).chain(&survivors).collect_vec();
-        let survey = Survey::including(&self.notebook, &objects, &mut self.notes)?;
+        let survey = Survey::take(&self.notebook, &objects, Extent::Everything, &mut self.notes)?;
         self.hazards = Hazards::of(&survey);
         Ok(survey)
     }
 
     pub fn survey_variables(&mut self, targets: &[Target<'py>]) -> PyResult<Survey<'py>> {
-        Survey::of_variables(&self.notebook, targets, &mut self.notes)
+        let objects = targets.iter().map(|target| &target.object).collect_vec();
+        Survey::take(&self.notebook, &objects, Extent::Variables, &mut self.notes)
     }
 
     /// For memory that leaves `place` by other means than a dropped reference.
@@ -120,17 +117,14 @@ impl<'py> Run<'py> {
     fn take_back_what_survived(&mut self, survey: &Survey<'py>) {
         self.is_stale = false;
         let credited = std::mem::take(&mut self.credited);
-        let mut survived: FxHashMap<_, u64> = FxHashMap::default();
+        let mut survived: FxHashMap<_, Amounts> = FxHashMap::default();
         for (_, buffer) in survey.heap.buffers() {
             let Some(name) = credited.get(&buffer.address) else { continue };
-            buffer
-                .amounts()
-                .for_each(|(place, bytes)| *survived.entry((&**name, place)).or_default() += bytes);
+            survived.entry(&**name).or_default().extend(buffer.amounts());
         }
         for item in &mut self.report.dropped {
-            item.bytes = item
-                .bytes
-                .saturating_sub(survived.get(&(&item.name, item.device)).copied().unwrap_or(0));
+            let bytes = survived.get(&*item.name).map_or(0, |amounts| amounts.at(item.device));
+            item.bytes = item.bytes.saturating_sub(bytes);
         }
     }
 
@@ -195,9 +189,10 @@ impl<'py> Run<'py> {
         )?;
         let look_again = plan.drops_a_reference(&survey) && may_hide.contains(&true);
         self.plan_check = PlanCheck::new(&survey, &plan);
-        let collection = match plan.empties_a_cache(&survey) {
-            true => Collection::full(py)?,
-            false => Collection::narrowed(py, &plan.suspects(&survey))?,
+        let collection = if plan.empties_a_cache(&survey) {
+            Collection::full(py)?
+        } else {
+            Collection::narrowed(py, &plan.suspects(&survey))?
         };
         self.clear(plan.into_slots(survey).into_iter().chain(cuts.into_iter().flatten()))?;
         collection.run()?;
@@ -219,21 +214,17 @@ impl<'py> Run<'py> {
         self.plan_check = PlanCheck::default();
         let (py, places) = (self.notebook.names.py(), self.before.places());
         let is_real = !self.report.dry_run && !self.is_halted();
-        let after = if is_real {
-            Some(self.trim().and_then(|()| Reading::take(py, &mut self.notes))?)
-        } else {
-            None
-        };
+        let mut after = None;
+        if is_real {
+            self.trim()?;
+            after = Some(Reading::take(py, &mut self.notes)?);
+        }
         let non_returning = traits::non_returning(py, &mut self.notes)?;
         let Self { mut report, mut notes, before, .. } = self;
 
+        let expected = |place| report.dropped_at(place) + self.forecast.at(place);
         let change = |&place: &Place| match &after {
-            Some(after) => after.change_since(
-                &before,
-                place,
-                report.dropped_at(place) + self.forecast.at(place),
-                &mut notes,
-            ),
+            Some(after) => after.change_since(&before, place, expected(place), &mut notes),
             None => before.predicted(place, self.forecast.at(place)),
         };
         report.devices = places.iter().map(change).collect();
@@ -257,10 +248,9 @@ impl<'py> Run<'py> {
         }
 
         let headline: Vec<&Change> = report.headline().collect();
-        (report.freed_bytes, report.confirmed) = (
-            headline.iter().map(|change| change.freed_bytes).sum(),
-            headline.iter().all(|change| change.confirmed),
-        );
+        let confirmed = headline.iter().all(|change| change.confirmed);
+        report.freed_bytes = headline.iter().map(|change| change.freed_bytes).sum();
+        report.confirmed = confirmed;
         report.notes = notes.into_lines();
         report.seconds = self.started.elapsed().as_secs_f64();
         Ok(report)
@@ -271,12 +261,11 @@ impl<'py> Run<'py> {
 fn credit_caches(report: &mut Report, before: &Reading) {
     for &(framework, place, cached) in &before.cached {
         let change = report.devices.iter().find(|change| change.device == place);
-        let bytes = cached.min(
-            change.map_or(0, |change| change.freed_bytes).saturating_sub(report.dropped_at(place)),
-        );
-        report
-            .dropped
-            .extend((bytes >= MIB).then(|| Item::new(format!("{framework} cache"), place, bytes)));
+        let freed = change.map_or(0, |change| change.freed_bytes);
+        let bytes = cached.min(freed.saturating_sub(report.dropped_at(place)));
+        if bytes >= MIB {
+            report.dropped.push(Item::new(format!("{framework} cache"), place, bytes));
+        }
     }
 }
 
@@ -290,9 +279,10 @@ fn untrimmed_caches(
 ) -> PyResult<Vec<Item>> {
     let (mut items, mut pinned) = (Vec::new(), 0);
     for &(framework, _, bytes) in after.cached.iter().filter(|cache| cache.1 == place) {
-        match non_returning.contains(&framework) {
-            true => items.push(Item::new(format!("unused, but kept by {framework}"), place, bytes)),
-            false => pinned += bytes,
+        if non_returning.contains(&framework) {
+            items.push(Item::new(format!("unused, but kept by {framework}"), place, bytes))
+        } else {
+            pinned += bytes
         }
     }
     let mut gain = 0;

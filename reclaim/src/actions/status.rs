@@ -5,32 +5,24 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use vramreclaim_platform::host::process;
 
-use crate::base::gpu::Gpu;
-use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::base::{allocator_libraries, gpu, ram};
+use crate::base::{Gpu, Notes, Place, allocator_libraries, gpu, ram};
 use crate::offload::offloaded;
-use crate::report::{FrameworkUse, GpuStatus, HostStatus, Item, OtherProcess, Status};
+use crate::report::{FrameworkUse, GpuStatus, HostStatus, OtherProcess, Status};
 use crate::traits;
 use crate::traits::Usage;
 
 pub fn status(py: Python<'_>) -> PyResult<Status> {
     let mut notes = Notes::default();
     let usages = traits::usages(py, &mut notes)?;
-    let gpus = gpu::read_all(&mut notes)
-        .into_iter()
-        .map(|gpu| account(gpu, &usages, &mut notes))
-        .collect();
+    let gpus = gpu::read_all(&mut notes).into_iter();
+    let gpus = gpus.map(|gpu| account(gpu, &usages, &mut notes)).collect();
     let ram = ram::now()?;
     let host = HostStatus {
         process_bytes: process::resident_bytes(),
         available_bytes: ram.available_bytes,
         total_bytes: ram.total_bytes,
         frameworks: uses_at(&usages, Place::Host),
-        away: offloaded::totals()
-            .into_iter()
-            .map(|(state, place, bytes)| Item::new(state, place, bytes))
-            .collect(),
+        away: offloaded::totals(),
     };
     Ok(Status { gpus, host, notes: notes.into_lines() })
 }
@@ -99,11 +91,8 @@ fn account(gpu: Gpu, usages: &[(&'static str, Usage)], notes: &mut Notes) -> Gpu
         ));
     }
     // One of the listed processes is this one, and nothing says which.
-    let others = memory
-        .others
-        .iter()
-        .filter(|_| memory.pids_are_ours)
-        .sorted_by_key(|process| std::cmp::Reverse(process.bytes));
+    let others = memory.others.iter().filter(|_| memory.pids_are_ours);
+    let others = others.sorted_by_key(|process| std::cmp::Reverse(process.bytes));
     status.processes = others
         .map(|process| OtherProcess {
             pid: process.pid,

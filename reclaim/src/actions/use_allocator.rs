@@ -6,9 +6,7 @@ use pyo3::prelude::*;
 use vramreclaim_allocator::selection::Choice;
 use vramreclaim_allocator::{Variant, selection};
 
-use crate::base::error::to_python;
-use crate::base::notes::Notes;
-use crate::base::registry;
+use crate::base::{Notes, registry, to_python};
 use crate::notebook::Notebook;
 use crate::report::{Allocator, Allocators};
 use crate::survey::Hazards;

@@ -54,9 +54,10 @@ unsafe impl GlobalAlloc for LargeBlocks {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the block was made with this layout, and is not used again.
         unsafe {
-            match is_mapped(layout) {
-                true => _ = mm::munmap(block.cast(), layout.size()),
-                false => System.dealloc(block, layout),
+            if is_mapped(layout) {
+                _ = mm::munmap(block.cast(), layout.size());
+            } else {
+                System.dealloc(block, layout)
             }
         }
     }

@@ -4,8 +4,8 @@ use pyo3::PyResult;
 use vramreclaim_platform::host::process;
 use vramreclaim_platform::host::ram::Ram;
 
+use super::ReclaimError;
 use super::allocator_libraries::pinned_bytes;
-use super::error::ReclaimError;
 
 /// Also heeds `ulimit -v`.
 pub fn now() -> PyResult<Ram> {

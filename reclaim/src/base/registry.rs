@@ -6,9 +6,7 @@ use inventory::Collect;
 use itertools::Itertools;
 use pyo3::prelude::*;
 
-use super::error::split_fatal;
-use super::modules::imported;
-use super::notes::Notes;
+use super::{Notes, imported, split_fatal};
 
 /// A framework, or a part of the process that has memory of its own.
 #[derive(Clone, Copy, PartialEq)]
@@ -47,7 +45,7 @@ impl<T: ?Sized> Deref for Registered<T> {
 /// `register!(Acme as ACME => HeapHooks, Pool)` makes the value `Acme` answer for those traits.
 macro_rules! register {
     ($value:ident as $provider:expr => $($trait:ident),+) => {$(
-        inventory::submit!($crate::base::registry::Registered::<dyn $trait> {
+        inventory::submit!($crate::base::Registered::<dyn $trait> {
             provider: $provider,
             implementation: &$value,
         });

@@ -23,8 +23,8 @@ mod _core {
     use crate::actions::moves::Move;
     use crate::actions::{self, growth};
     #[pymodule_export]
-    use crate::base::error::ReclaimError;
-    use crate::base::error::{catch_panics, to_python};
+    use crate::base::ReclaimError;
+    use crate::base::{catch_panics, to_python};
     use crate::frameworks::torch::allocator::pluggable;
     #[pymodule_export]
     use crate::report::{

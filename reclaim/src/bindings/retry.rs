@@ -6,8 +6,8 @@ use pyo3::types::{PyDict, PyTuple};
 use pyo3::{PyTraverseError, PyVisit};
 
 use crate::actions::retry::{Policy, Retry, positive};
-use crate::base::error::catch_panics;
-use crate::heap::reflect::text;
+use crate::base::catch_panics;
+use crate::heap::text;
 
 const USUAL_PARAMETER: &str = "batch_size";
 

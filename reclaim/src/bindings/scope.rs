@@ -4,8 +4,8 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 
 use crate::actions::scope::Entry;
-use crate::base::error::catch_panics;
-use crate::heap::reflect::text;
+use crate::base::catch_panics;
+use crate::heap::text;
 use crate::notebook::split_names;
 use crate::report::Report;
 

@@ -4,12 +4,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::base::modules::loaded;
-use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::base::registry::Provider;
-use crate::heap::reflect::Getter;
-use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, cpython};
+use crate::base::{Notes, Place, Provider, loaded};
+use crate::heap::{Buffer, Findings, Getter, Inspector, Kind, Link, Pattern, cpython};
 use crate::survey::{BoxedInspector, Hazards, HeapHooks};
 use crate::traits::{Pool, Usage};
 
@@ -74,14 +70,9 @@ impl<'py> Inspector<'py> for Parts<'py> {
             .into()
     }
 
-    fn inspect(
-        &self,
-        kind: Kind,
-        object: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
+    fn inspect(&self, object: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let py = object.py();
-        let parts = match kind {
+        let parts = match found.kind {
             BUFFER => return self.buffer(object, found),
             ARRAY => {
                 if cpython::is_a(object, &self.dictionary) {

@@ -2,8 +2,7 @@
 
 use pyo3::prelude::*;
 
-use crate::base::modules::loaded;
-use crate::base::registry::Provider;
+use crate::base::{Provider, loaded};
 use crate::heap::{Kind, Marker};
 use crate::survey::{BoxedInspector, HeapHooks};
 

@@ -6,13 +6,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 use vramreclaim_platform::cuda::Context;
 
-use crate::base::error::to_python;
-use crate::base::modules::imported;
-use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::base::registry::Provider;
-use crate::heap::reflect::own_attribute;
-use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
+use crate::base::{Notes, Place, Provider, imported, to_python};
+use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern, own_attribute};
 use crate::survey::{BoxedInspector, Hazards, HeapHooks};
 use crate::traits::{Pool, Startup, Usage};
 
@@ -114,18 +109,13 @@ impl<'py> Inspector<'py> for Pointers<'py> {
         self.0.iter().map(|(class, kind)| (Pattern::Subclass(class.clone()), *kind)).collect()
     }
 
-    fn inspect(
-        &self,
-        kind: Kind,
-        pointer: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
-        let memory = match kind {
+    fn inspect(&self, pointer: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        let memory = match found.kind {
             OWNER | MAPPED_OWNER => field(pointer, "_mem")?,
             POINTER => pointer.clone(),
             _ => return Ok(()),
         };
-        let place = match kind {
+        let place = match found.kind {
             MAPPED_OWNER => Place::Host,
             _ => Place::Gpu(ordinal(&memory.getattr("context")?.getattr("device")?)?),
         };

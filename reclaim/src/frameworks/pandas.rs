@@ -3,10 +3,8 @@
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::base::modules::loaded;
-use crate::base::registry::Provider;
-use crate::heap::reflect::own_attribute;
-use crate::heap::{Findings, Inspector, Kind, Link, Pattern};
+use crate::base::{Provider, loaded};
+use crate::heap::{Findings, Inspector, Kind, Link, Pattern, own_attribute};
 use crate::survey::{BoxedInspector, HeapHooks};
 
 const FRAME: Kind = Kind { module: "pandas", name: "frame" };
@@ -29,12 +27,7 @@ impl<'py> Inspector<'py> for Frames<'py> {
         vec![(Pattern::Subclass(self.0.clone()), FRAME)]
     }
 
-    fn inspect(
-        &self,
-        _: Kind,
-        frame: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
+    fn inspect(&self, frame: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         own_attribute(frame, "_mgr").into_iter().for_each(|manager| found.link(manager, &VALUES));
         Ok(())
     }

@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Buffer, Node, Residence, Resident};
-use crate::base::place::{Offload, Place};
+use crate::base::{Offload, Place};
 
 const BLOCK_NODES: Node = 16;
 

@@ -7,10 +7,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyString, PyType};
 
 use super::Resident;
-use crate::base::place::{Offload, Place};
+use crate::base::{Offload, Place};
 
 /// What an object is to the inspector that claimed it. It reads as "torch tensor".
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub struct Kind {
     pub module: &'static str,
     pub name: &'static str,
@@ -105,6 +105,8 @@ impl Buffer {
 
 #[derive(Default)]
 pub struct Findings<'py> {
+    /// Of the object that is being inspected.
+    pub kind: Kind,
     pub(super) links: Vec<(Bound<'py, PyAny>, &'static Link)>,
     pub(super) elsewhere: Vec<[Bound<'py, PyAny>; 2]>,
     pub(super) buffer: Option<Buffer>,
@@ -145,12 +147,7 @@ pub trait Inspector<'py> {
 
     /// Must run no user code: read through the base type's descriptors, never the instance.
     /// An error keeps what was found before it and does not stop the walk.
-    fn inspect(
-        &self,
-        kind: Kind,
-        object: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()>;
+    fn inspect(&self, object: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()>;
 }
 
 /// Only gives each type's instances a kind: the collector already sees what is in them.
@@ -161,7 +158,7 @@ impl<'py> Inspector<'py> for Marker<'py> {
         self.0.iter().map(|(class, kind)| (Pattern::Subclass(class.clone()), *kind)).collect()
     }
 
-    fn inspect(&self, _: Kind, _: &Bound<'py, PyAny>, _: &mut Findings<'py>) -> PyResult<()> {
+    fn inspect(&self, _: &Bound<'py, PyAny>, _: &mut Findings<'py>) -> PyResult<()> {
         Ok(())
     }
 }

@@ -8,7 +8,7 @@ mod index;
 mod inspect;
 mod ownership;
 mod path;
-pub mod reflect;
+mod reflect;
 mod residence;
 mod traverse;
 mod tree;
@@ -28,13 +28,13 @@ use memchr::memchr_iter;
 pub use ownership::Ownership;
 pub use path::{branches, describe};
 use pyo3::prelude::*;
+pub use reflect::*;
 pub use residence::{Backing, Residence, Resident};
 use rustc_hash::FxHashSet;
 pub use tree::Tree;
 pub use walk::Walk;
 
-use crate::base::error::NoRoomToLook;
-use crate::base::place::Place;
+use crate::base::{Amounts, NoRoomToLook, Place};
 
 /// What a [`Walk`] has found. It keeps every object it saw alive, so drop it before collecting.
 pub struct Heap<'py> {
@@ -141,6 +141,11 @@ impl<'py> Heap<'py> {
         self.buffers.iter()
     }
 
+    /// What the buffers that `counts` accepts take in each place.
+    pub fn amounts(&self, counts: impl Fn(Node) -> bool) -> Amounts {
+        self.buffers().filter(|&(node, _)| counts(node)).flat_map(|it| it.1.amounts()).collect()
+    }
+
     pub fn buffer(&self, node: Node) -> Option<Buffer> {
         self.kind(node).and_then(|_| self.buffers.get(node))
     }
@@ -187,11 +192,7 @@ impl<'py> Heap<'py> {
     pub fn native_references(&self, node: Node) -> usize {
         let find = || {
             let links = (0..self.len() as Node).flat_map(|node| self.links(node));
-            links
-                .filter(|(_, link)| link.native)
-                .map(|(target, _)| target)
-                .sorted_unstable()
-                .collect()
+            links.filter(|(_, link)| link.native).map(|edge| edge.0).sorted_unstable().collect()
         };
         occurrences(self.natively_held.get_or_init(find), node)
     }

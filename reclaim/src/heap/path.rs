@@ -8,9 +8,11 @@ use pyo3::prelude::*;
 use pyo3::types::iter::{BoundListIterator, BoundTupleIterator};
 use pyo3::types::{PyDict, PyFunction, PyInt, PyList, PyString, PyTraceback, PyTuple, PyType};
 
-use super::reflect::{ancestry, class_name, function_name, is_frame, locals, text, type_attribute};
 use super::tree::LONGEST_SPINE;
-use super::{Heap, Kind, Node, Tree, cpython};
+use super::{
+    Heap, Kind, Node, Tree, ancestry, class_name, cpython, function_name, is_frame, locals, text,
+    type_attribute,
+};
 
 /// A path follows one child as long as that child has this share of the bytes.
 const DOMINANT_PERCENT: u64 = 75;
@@ -222,10 +224,8 @@ fn step<'py>(
         local_step(&frame, child)
     } else if parent.is_instance_of::<PyFunction>() {
         let holds = |name: &&str| parent.getattr(*name).is_ok_and(|value| value.is(child));
-        ["__closure__", "__defaults__", "__kwdefaults__"]
-            .into_iter()
-            .find(holds)
-            .map(|name| Step::Attribute(name.into()))
+        let name = ["__closure__", "__defaults__", "__kwdefaults__"].into_iter().find(holds);
+name.map(|name| Step::Attribute(name.into()))
     } else {
         let name = cpython::instance_dict(parent).and_then(|dict| text(&key_in(&dict)?));
         name.or_else(|| slot_name(parent, child)).map(Step::Attribute)

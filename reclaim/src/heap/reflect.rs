@@ -6,7 +6,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyFunction, PyString, PyTuple, PyType};
 
 use super::cpython;
-use crate::base::modules::all_modules;
+use crate::base::all_modules;
 
 /// A native type's attribute, read as that type defines it whatever a subclass overrides.
 pub struct Getter<'py>(Bound<'py, PyAny>);
@@ -37,6 +37,10 @@ pub fn text(object: &Bound<'_, PyAny>) -> Option<String> {
     Some(object.cast::<PyString>().ok()?.to_string_lossy().into_owned())
 }
 
+pub fn module_name(globals: &Bound<'_, PyDict>) -> String {
+    globals.get_item("__name__").ok().flatten().as_ref().and_then(text).unwrap_or_default()
+}
+
 pub fn type_text(ty: &Bound<'_, PyAny>, name: &str) -> String {
     type_attribute(ty, name).as_ref().and_then(text).unwrap_or_default()
 }
@@ -47,9 +51,10 @@ pub fn defining_module(object: &Bound<'_, PyAny>) -> Option<String> {
 }
 
 pub fn definition_text(object: &Bound<'_, PyAny>, name: &str) -> Option<String> {
-    match object.is_instance_of::<PyType>() {
-        true => Some(type_text(object, name)),
-        false => text(&object.cast::<PyFunction>().ok()?.getattr(name).ok()?),
+    if object.is_instance_of::<PyType>() {
+        Some(type_text(object, name))
+    } else {
+        text(&object.cast::<PyFunction>().ok()?.getattr(name).ok()?)
     }
 }
 

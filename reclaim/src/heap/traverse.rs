@@ -115,10 +115,11 @@ impl<'py> Objects<'py> {
         for (stride, first) in referents.chunks(STRIDE).zip((0..).step_by(STRIDE)) {
             for (&referent, at) in stride.iter().zip(first..) {
                 prefetch(referents.get(at + LOOKAHEAD).copied());
-                match referent.is_null() {
-                    true => located.push(None),
+                if referent.is_null() {
+                    located.push(None)
+                } else {
                     // SAFETY: its referrer is in `list`, and no Python code has run since `gather`.
-                    false => located.extend(unsafe { self.locate(referent) }.map(Some)),
+                    located.extend(unsafe { self.locate(referent) }.map(Some))
                 }
             }
             for found in located.iter().flatten() {

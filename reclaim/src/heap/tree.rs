@@ -28,10 +28,8 @@ impl Tree {
         weight: impl Fn(Node, Buffer) -> u64,
     ) -> Self {
         let mut seen = FixedBitSet::with_capacity(heap.len());
-        let mut nodes: Vec<Node> = roots
-            .into_iter()
-            .filter(|&root| heap.reaches_buffer(root) && !seen.put(root as usize))
-            .collect();
+        let mut nodes = Vec::from_iter(roots);
+        nodes.retain(|&root| heap.reaches_buffer(root) && !seen.put(root as usize));
         let mut parents = vec![0; nodes.len()];
         let mut next = 0;
         while let Some(&node) = nodes.get(next) {

@@ -11,7 +11,7 @@ use pyo3::types::PyList;
 use super::graph::{Adjacency, Label};
 use super::traverse::{Objects, Tag};
 use super::{Findings, Heap, Inspector, Link, Node};
-use crate::base::error::split_fatal;
+use crate::base::split_fatal;
 
 /// Nodes traversed together, so that their referents can be fetched ahead of need.
 const BATCH: usize = 512;
@@ -117,10 +117,9 @@ impl<'a, 'py> Walk<'a, 'py> {
         self.first_unrooted = self.heap.len() as Node;
         let everything = self.heap.py().import("gc")?.call_method0("get_objects")?;
         let claims = self.heap.kinds.iter().zip(&self.inspector_of).zip(1..);
-        let unsafe_tags = claims
-            .filter(|((kind, at), _)| self.inspectors[**at].unsafe_to_pick_up().contains(kind))
-            .map(|(_, tag)| tag)
-            .collect_vec();
+        let is_unsafe = |kind, at: usize| self.inspectors[at].unsafe_to_pick_up().contains(kind);
+        let unsafe_tags =
+            claims.filter(|&((kind, &at), _)| is_unsafe(kind, at)).map(|it| it.1).collect_vec();
         self.heap.objects.intern_rest(&everything.cast_into::<PyList>()?, &unsafe_tags);
         // The list took eight bytes an object, which would stay resident.
         crate::base::malloc::trim();
@@ -162,11 +161,11 @@ impl<'a, 'py> Walk<'a, 'py> {
             else {
                 continue;
             };
-            let (inspector, kind) =
-                (&self.inspectors[self.inspector_of[claim]], self.heap.kinds[claim]);
+            let inspector = &self.inspectors[self.inspector_of[claim]];
+            found.kind = self.heap.kinds[claim];
             py.check_signals()?;
             // What an object refuses to tell shows up later as unexplained memory.
-            let outcome = inspector.inspect(kind, self.heap.object(node), &mut found);
+            let outcome = inspector.inspect(self.heap.object(node), &mut found);
             self.heap.unreadable += usize::from(split_fatal(py, outcome)?.is_err());
             self.inspected += 1;
             all.dead_ends.extend(mem::take(&mut found.is_dead_end).then_some(node as usize));
@@ -218,9 +217,12 @@ impl<'a, 'py> Walk<'a, 'py> {
                     forward.end_row();
                 }
             });
-        outcome.map_err(|error| match error.is_instance_of::<PyMemoryError>(self.heap.py()) {
-            true => self.heap.over_budget(),
-            false => error,
+        outcome.map_err(|error| {
+            if error.is_instance_of::<PyMemoryError>(self.heap.py()) {
+                self.heap.over_budget()
+            } else {
+                error
+            }
         })
     }
 }

@@ -6,8 +6,8 @@ use rustc_hash::FxHashSet;
 
 use super::bytecode::{Bytecode, Instruction};
 use super::{Notebook, module_of};
-use crate::base::error::split_fatal;
-use crate::heap::reflect::{function_name, stack, text};
+use crate::base::split_fatal;
+use crate::heap::{function_name, stack, text};
 
 /// The magics that run their text in the user's namespace.
 const WRAPPING_MAGICS: [&str; 3] = ["time", "capture", "prun"];

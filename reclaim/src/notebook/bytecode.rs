@@ -6,7 +6,7 @@ use std::ops::Range;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
-use crate::heap::reflect::text;
+use crate::heap::text;
 
 pub struct Instruction<'py> {
     pub offset: usize,

@@ -4,8 +4,8 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::{Notebook, module_of};
-use crate::base::modules::in_package;
-use crate::heap::reflect::locals;
+use crate::base::in_package;
+use crate::heap::locals;
 
 /// A function, a `%run` script or a module: anything but a cell or one of our magics.
 pub struct Caller<'py> {

@@ -6,10 +6,8 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashSet;
 
 use super::{Notebook, Root, Roots};
-use crate::base::modules::{all_modules, imported};
-use crate::base::role::Role;
-use crate::heap::cpython;
-use crate::heap::reflect::{own_attribute, text};
+use crate::base::{Role, all_modules, imported};
+use crate::heap::{cpython, own_attribute, text};
 
 /// Runs last, and leaves out the namespaces that an earlier step has already taken apart.
 pub fn gather<'py>(

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple};
 
 use super::bytecode::Bytecode;
-use crate::heap::reflect::locals;
+use crate::heap::locals;
 
 /// When the values of deleted locals lose the frame's reference.
 #[derive(PartialEq)]

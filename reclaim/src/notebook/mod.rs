@@ -31,8 +31,8 @@ pub use slot::Slot;
 pub use targets::{Target, split_names};
 pub use threads::OtherThreads;
 
-use crate::base::modules::{imported, in_package};
-use crate::heap::reflect::{function_name, own_attribute, stack, text};
+use crate::base::{imported, in_package};
+use crate::heap::{function_name, module_name, own_attribute, stack, text};
 
 const SHELL_PACKAGES: [&str; 3] = ["IPython", "ipykernel", "google.colab"];
 /// Ends the name of a notebook variable while a running script has another of that name.
@@ -135,6 +135,5 @@ fn is_script(frame: &Bound<'_, PyAny>) -> PyResult<bool> {
 }
 
 fn module_of(frame: &Bound<'_, PyAny>) -> PyResult<String> {
-    let name = frame.getattr("f_globals")?.cast_into::<PyDict>()?.get_item("__name__")?;
-    Ok(name.as_ref().and_then(text).unwrap_or_default())
+    Ok(module_name(frame.getattr("f_globals")?.cast()?))
 }

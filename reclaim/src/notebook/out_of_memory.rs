@@ -3,7 +3,7 @@
 use pyo3::exceptions::{PyBaseException, PyMemoryError, PyOSError, PyRuntimeError};
 use pyo3::prelude::*;
 
-use crate::heap::reflect::{Getter, ancestry, own_attribute, text, type_text};
+use crate::heap::{Getter, ancestry, own_attribute, text, type_text};
 
 const CLASSES: [&str; 2] = ["OutOfMemoryError", "ResourceExhaustedError"];
 /// Status codes and fixed messages, which mean the same in any class of error. In lower case.

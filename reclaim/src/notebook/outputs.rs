@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use super::{Root, Slot};
-use crate::base::role::Role;
+use crate::base::Role;
 
 /// `_`, `__`, `___` or `_12`.
 pub fn is_output_name(name: &str) -> bool {

@@ -5,7 +5,7 @@ use pyo3::types::PyString;
 use rustc_hash::FxHashMap;
 
 use super::{Notebook, SHADOWED, Slot, library, shell_state, threads};
-use crate::base::role::Role;
+use crate::base::Role;
 
 /// `T` is an object before the walk, and a node after it.
 pub struct Entry<T> {

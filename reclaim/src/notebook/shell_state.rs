@@ -11,10 +11,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::outputs::{Outputs, cell_number, is_history, is_output_name, is_underscores};
 use super::{Notebook, Root, Roots, Slot, is_shell_module};
-use crate::base::modules::{all_modules, imported, in_package};
-use crate::base::role::Role;
-use crate::heap::cpython;
-use crate::heap::reflect::{ancestry, class_name, is_frame, own_attribute, text, type_text};
+use crate::base::{Role, all_modules, imported, in_package};
+use crate::heap::{ancestry, class_name, cpython, is_frame, own_attribute, text, type_text};
 
 pub const LAST_TRACEBACK: &str = "the last traceback";
 pub const CELL_RESULT: &str = "ExecutionResult";

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyInt, PyList, PyTuple};
 
 use super::{Caller, Notebook};
-use crate::heap::reflect::{class_name, text};
+use crate::heap::{class_name, text};
 
 const SIMILAR_ENOUGH: f64 = 0.8;
 
@@ -75,11 +75,8 @@ impl<'py> Target<'py> {
     }
 
     fn itself(object: Bound<'py, PyAny>, variables: &[(String, Bound<'py, PyAny>)]) -> Self {
-        let names = variables
-            .iter()
-            .filter(|(_, value)| value.is(&object))
-            .map(|(name, _)| name.clone())
-            .collect();
+        let bound = variables.iter().filter(|(_, value)| value.is(&object));
+        let names = bound.map(|(name, _)| name.clone()).collect();
         Self { object, names, passed_itself: true }
     }
 

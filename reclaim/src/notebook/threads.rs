@@ -5,9 +5,8 @@ use pyo3::types::PyDict;
 
 use super::library::is_standard;
 use super::{Notebook, Root, Roots, is_shell_module, module_of};
-use crate::base::modules::{imported, in_package};
-use crate::base::role::Role;
-use crate::heap::reflect::{
+use crate::base::{Role, imported, in_package};
+use crate::heap::{
     Thread, class_name, defining_module, function_name, locals, own_attribute, stack, text,
     threads, type_text,
 };
@@ -69,9 +68,10 @@ pub fn gather<'py>(notebook: &Notebook<'py>, roots: &mut Roots<'py>) -> PyResult
     let sys = py.import("sys")?;
     for Thread { id, is_ours, innermost } in threads(py)? {
         let name = thread_object(py, id).and_then(|thread| text(&own_attribute(&thread, "_name")?));
-        let role = match is_ours {
-            true => Role::Caller,
-            false => Role::Thread { busy: !is_waiting(py, &module_of(&innermost)?) },
+        let role = if is_ours {
+            Role::Caller
+        } else {
+            Role::Thread { busy: !is_waiting(py, &module_of(&innermost)?) }
         };
         let mut root =
             Root::new(role, format!("thread {}", name.unwrap_or_else(|| id.to_string())));

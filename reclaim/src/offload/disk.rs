@@ -10,8 +10,7 @@ use rustix::fs::{statfs, statvfs};
 use vramreclaim_platform::copy::Sink;
 
 use super::packing::PackedLayout;
-use crate::base::error::ReclaimError;
-use crate::base::place::MIB;
+use crate::base::{MIB, ReclaimError};
 
 /// Left free, so that the notebook can still be saved.
 const SPARE_BYTES: u64 = 256 * MIB;

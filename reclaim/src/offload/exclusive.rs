@@ -9,7 +9,7 @@ use std::time::Duration;
 use pyo3::exceptions::PyKeyboardInterrupt;
 use pyo3::prelude::*;
 
-use crate::base::error::ReclaimError;
+use crate::base::ReclaimError;
 use crate::heap::cpython::{self, CollectorPause};
 use crate::notebook::{OtherThreads, Progress};
 

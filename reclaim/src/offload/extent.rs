@@ -9,12 +9,10 @@ use pyo3::PyResult;
 use rustix::param::page_size;
 use vramreclaim_platform::host::pages;
 
-use super::disk::{DiskStore, Files};
 use super::mapped_host::MappedHostMemory;
-use super::offloaded::OffloadedBytes;
 use super::packing::PackedLayout;
-use crate::base::error::to_python;
-use crate::base::place::Offload;
+use super::{DiskStore, Files, OffloadedBytes};
+use crate::base::{Offload, to_python};
 
 /// What torch's CUDA allocator gives, and kernels may count on.
 pub const ALIGNMENT: usize = 512;
@@ -46,10 +44,8 @@ impl Extent {
     /// In host memory that `device` addresses as its own.
     pub fn mapped_for(device: u32, sizes: &[usize]) -> PyResult<Vec<Self>> {
         let layout = PackedLayout::new(sizes, ALIGNMENT);
-        let bins = layout
-            .bin_sizes
-            .iter()
-            .map(|&bytes| MappedHostMemory::new(device, bytes).map(Bin::Mapped).map_err(to_python));
+        let bin = |&bytes| MappedHostMemory::new(device, bytes).map(Bin::Mapped).map_err(to_python);
+        let bins = layout.bin_sizes.iter().map(bin);
         Ok(Self::divide(bins.collect::<PyResult<_>>()?, &layout, sizes))
     }
 

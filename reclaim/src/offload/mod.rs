@@ -1,7 +1,7 @@
 //! Moving memory off its device and back. Every move, of any framework, is the transaction in
 //! [`run`]: all that can fail comes first, and the commit only swaps pointers.
 
-pub mod disk;
+mod disk;
 mod exclusive;
 pub mod extent;
 mod mapped_host;
@@ -12,14 +12,15 @@ mod packing;
 use std::ops::ControlFlow;
 use std::path::Path;
 
-use disk::DiskStore;
+pub use disk::{DiskStore, Files};
 pub use exclusive::Exclusive;
+pub use extent::Extent;
 use itertools::Itertools;
+pub use offloaded::OffloadedBytes;
 use pyo3::prelude::*;
 use vramreclaim_platform::copy::{Job, copy};
 
-use crate::base::error::ReclaimError;
-use crate::base::place::Place;
+use crate::base::{Place, ReclaimError};
 use crate::heap::Node;
 use crate::notebook::Progress;
 
@@ -102,9 +103,10 @@ pub fn run(
     let exclusive = Exclusive::enter(py)?;
     let verify = || {
         let outcomes = selections.iter().map(|selection| selection.is_unchanged(&exclusive));
-        match outcomes.process_results(|mut outcomes| outcomes.all(|is_unchanged| is_unchanged))? {
-            true => Ok(()),
-            false => Err(Exclusive::contended("moved")),
+        if outcomes.process_results(|mut outcomes| outcomes.all(|is_unchanged| is_unchanged))? {
+            Ok(())
+        } else {
+            Err(Exclusive::contended("moved"))
         }
     };
     if exclusive.has_user_threads() {

@@ -6,8 +6,9 @@ use std::ops::Range;
 use parking_lot::Mutex;
 use slab::Slab;
 
-use crate::base::place::{Offload, Place};
+use crate::base::{Offload, Place};
 use crate::heap::{Residence, Resident};
+use crate::report::Item;
 
 enum Entry {
     InRam(Offload, u64),
@@ -36,7 +37,7 @@ impl Drop for OffloadedBytes {
     }
 }
 
-pub fn totals() -> Vec<(&'static str, Place, u64)> {
+pub fn totals() -> Vec<Item> {
     let (residence, mut totals) = (Residence::now(), BTreeMap::<_, u64>::new());
     for (_, entry) in REGISTER.lock().iter() {
         let (state, resident) = match entry {
@@ -47,5 +48,5 @@ pub fn totals() -> Vec<(&'static str, Place, u64)> {
         *totals.entry((state, Place::Disk)).or_default() += resident.disk_bytes;
     }
     let totals = totals.into_iter().filter(|total| total.1 > 0);
-    totals.map(|((state, place), bytes)| (state.name(), place, bytes)).collect()
+    totals.map(|((state, place), bytes)| Item::new(state.name(), place, bytes)).collect()
 }

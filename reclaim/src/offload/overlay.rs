@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rustix::mm::{self, MapFlags, MremapFlags, ProtFlags};
 use vramreclaim_platform::host::pages;
 
-use super::offloaded::OffloadedBytes;
+use super::OffloadedBytes;
 
 /// An overlay splits a mapping in three.
 pub const MAPPINGS_EACH: usize = 2;

@@ -1,6 +1,6 @@
 //! Packs many buffers into few files or segments.
 
-use crate::base::place::MIB;
+use crate::base::MIB;
 
 /// A bin is freed only when all in it are, so it is closed once it holds this much.
 const FULL_BYTES: usize = 64 * MIB as usize;

@@ -4,11 +4,7 @@
 use pyo3::prelude::*;
 use vramreclaim_platform::cuda::{self, Context, device, pool};
 
-use crate::base::error::to_python;
-use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::base::registry;
-use crate::base::registry::Provider;
+use crate::base::{Notes, Place, Provider, registry, to_python};
 use crate::survey::Hazards;
 use crate::traits::{Gauge, Pool, Usage};
 

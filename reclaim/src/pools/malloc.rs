@@ -2,8 +2,7 @@
 
 use pyo3::prelude::*;
 
-use crate::base::notes::Notes;
-use crate::base::registry::Provider;
+use crate::base::{Notes, Provider};
 use crate::survey::Hazards;
 use crate::traits::Pool;
 

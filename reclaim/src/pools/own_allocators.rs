@@ -5,8 +5,7 @@ use vramreclaim_allocator::torch::exports::Hooks;
 use vramreclaim_platform::cuda::{Code, device};
 
 use crate::base::allocator_libraries::pluggable_allocators;
-use crate::base::notes::Notes;
-use crate::base::registry::Provider;
+use crate::base::{Notes, Provider};
 use crate::survey::Hazards;
 use crate::traits::{Gauge, Pool, Startup, Usage};
 

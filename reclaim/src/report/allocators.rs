@@ -25,14 +25,10 @@ impl Allocators {
     fn page(&self) -> Page {
         let mut page = Page::default();
         let limit = self.vram_limit.map(|bytes| format!(", up to {} of VRAM", size(bytes)));
-        page.heading(format!(
-            "New tensors use the {} allocator{}",
-            self.current,
-            limit.unwrap_or_default()
-        ));
+        let limit = limit.unwrap_or_default();
+        page.heading(format!("New tensors use the {} allocator{limit}", self.current));
         page.rows(self.variants.iter().map(|variant| {
-            let row =
-                Row { label: format!("{}: {}", variant.name, variant.purpose), ..Row::default() };
+            let row = Row::text(format!("{}: {}", variant.name, variant.purpose));
             row.detail(variant.unsupported.as_ref().map(|reason| format!("not here: {reason}")))
         }));
         page.notes(&self.notes);

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::HolderRow;
 use super::page::{Page, Row, Tone, size};
-use crate::base::place::{MIB, Place};
+use crate::base::{MIB, Place};
 
 const LISTED_HOLDERS: usize = 5;
 /// Beside a GPU's figure, a smaller change in host RAM is noise.
@@ -60,7 +60,7 @@ impl Item {
     pub(super) fn row(&self, usual_place: Option<Place>) -> Row {
         let place =
             (self.bytes > 0 && Some(self.device) != usual_place).then(|| self.device.to_string());
-        Row { bytes: Some(self.bytes).filter(|&bytes| bytes > 0), ..Row::new(0, &self.name) }
+        Row { bytes: Some(self.bytes).filter(|&bytes| bytes > 0), ..Row::text(&self.name) }
             .detail(self.detail.as_ref())
             .detail(place)
     }
@@ -99,11 +99,11 @@ impl Report {
                 || change.freed_bytes >= NOTABLE_HOST_BYTES
         };
         for item in &self.moved {
+            let preposition = if item.device == Place::Host { "in" } else { "on" };
             page.heading(format!(
-                "{} {} {} {}",
+                "{} {} {preposition} {}",
                 item.name,
                 size(item.bytes),
-                if item.device == Place::Host { "in" } else { "on" },
                 item.device
             ));
         }
@@ -122,16 +122,10 @@ impl Report {
                 (true, true) => "Would be left with released tensors",
                 (true, false) => "Left with released tensors",
             });
-            page.rows(
-                self.affected.iter().map(|name| Row { label: name.clone(), ..Row::default() }),
-            );
+            page.rows(self.affected.iter().map(Row::text));
         }
-        let held = self
-            .held
-            .iter()
-            .filter(|holder| holder.bytes >= MIB)
-            .map(|holder| holder.row(usual_place))
-            .collect_vec();
+        let held = self.held.iter().filter(|holder| holder.bytes >= MIB);
+        let held = held.map(|holder| holder.row(usual_place)).collect_vec();
         if !held.is_empty() || !self.overhead.is_empty() {
             page.heading("Still held");
             page.rows_up_to(LISTED_HOLDERS, held);

@@ -4,7 +4,7 @@ use itertools::Itertools;
 
 use super::page::{Block, Column, Page, Row, Tone, signed_size, size};
 use super::text::visible;
-use crate::base::place::Place;
+use crate::base::Place;
 
 const CHARTED_CELLS: usize = 50;
 

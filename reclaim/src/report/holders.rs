@@ -4,8 +4,7 @@ use itertools::Itertools;
 
 use super::Item;
 use super::page::{Page, Row, Tone, size};
-use crate::base::place::{MIB, Place};
-use crate::base::role::Role;
+use crate::base::{MIB, Place, Role};
 
 const NAMED_SHARERS: usize = 3;
 
@@ -69,13 +68,8 @@ impl HolderRow {
     pub(super) fn row(&self, usual_place: Option<Place>) -> Row {
         let sharing = (self.shared_bytes > 0 && !self.shared_with.is_empty()).then(|| {
             let more = (self.shared_with.len() > NAMED_SHARERS).then_some("…");
-            let names = self
-                .shared_with
-                .iter()
-                .take(NAMED_SHARERS)
-                .map(|share| share.name.as_str())
-                .chain(more)
-                .join(", ");
+            let names = self.shared_with.iter().map(|share| share.name.as_str());
+            let names = names.take(NAMED_SHARERS).chain(more).join(", ");
             match self.alone_bytes {
                 0 => format!("all shared with {names}"),
                 alone => format!("{} alone, the rest shared with {names}", size(alone)),
@@ -89,16 +83,10 @@ impl HolderRow {
         let listed_bytes: u64 = self.branches.iter().map(|branch| branch.bytes).sum();
         let rest = (listed_bytes > 0 && self.bytes >= listed_bytes + MIB)
             .then(|| Row::new(self.bytes - listed_bytes, "the rest"));
-        Row {
-            folded: branches.chain(rest).chain(shares).collect(),
-            ..Row::new(self.bytes, &self.path)
-        }
-        .code()
-        .tone(if self.is_reclaimable() { Tone::Reclaimable } else { Tone::InUse })
-        .detail(place)
-        .detail(self.state)
-        .detail(sharing)
-        .detail(self.advice.as_ref())
+        let folded = branches.chain(rest).chain(shares).collect();
+        let tone = if self.is_reclaimable() { Tone::Reclaimable } else { Tone::InUse };
+        let row = Row { folded, tone, ..Row::new(self.bytes, &self.path) }.code();
+        row.detail(place).detail(self.state).detail(sharing).detail(self.advice.as_ref())
     }
 }
 
@@ -124,25 +112,12 @@ impl Holders {
                 ),
                 (None, None) => format!("{title}: {held} in tensors and arrays"),
             });
-            page.rows(
-                self.holders
-                    .iter()
-                    .filter(|holder| holder.device == place)
-                    .map(|holder| holder.row(Some(place))),
-            );
-            let unexplained = Item::new(
-                "unexplained: allocated, but no path leads to it",
-                place,
-                total.unexplained_bytes,
-            );
-            page.rows(
-                total
-                    .overhead
-                    .iter()
-                    .chain([&unexplained])
-                    .filter(|item| item.bytes >= MIB)
-                    .map(|item| item.row(Some(place)).tone(Tone::Unknown)),
-            );
+            let here = self.holders.iter().filter(|holder| holder.device == place);
+            page.rows(here.map(|holder| holder.row(Some(place))));
+            let label = "unexplained: allocated, but no path leads to it";
+            let unexplained = Item::new(label, place, total.unexplained_bytes);
+            let rest = total.overhead.iter().chain([&unexplained]).filter(|it| it.bytes >= MIB);
+            page.rows(rest.map(|item| item.row(Some(place)).tone(Tone::Unknown)));
         }
         page.notes(&self.notes);
         page.command(self.next.as_deref());

@@ -39,11 +39,11 @@ macro_rules! result {
             }
 
             fn __repr__(&self) -> pyo3::PyResult<String> {
-                $crate::base::error::catch_panics(|| Ok($crate::report::text::render(&self.page())))
+                $crate::base::catch_panics(|| Ok($crate::report::text::render(&self.page())))
             }
 
             fn _repr_html_(&self) -> pyo3::PyResult<String> {
-                $crate::base::error::catch_panics(|| Ok($crate::report::html::render(&self.page())))
+                $crate::base::catch_panics(|| Ok($crate::report::html::render(&self.page())))
             }
         }
     };

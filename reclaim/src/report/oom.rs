@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use super::page::{Page, Tone};
 use super::{HolderRow, Item};
-use crate::base::place::{MIB, Place};
+use crate::base::{MIB, Place};
 
 const LISTED: usize = 3;
 const SPILL_HINT: &str = "if it still does not fit, %vram allocator spill goes on in host memory";
@@ -46,12 +46,8 @@ impl OomNote {
         let usual_place = Some(Place::Gpu(0)).filter(|&first| places.all(|place| place == first));
         if !self.reclaimable.is_empty() {
             page.heading("Out of memory. %vram free would give back");
-            page.rows(
-                self.reclaimable
-                    .iter()
-                    .take(LISTED)
-                    .map(|item| item.row(usual_place).tone(Tone::Reclaimable)),
-            );
+            let largest = self.reclaimable.iter().take(LISTED);
+            page.rows(largest.map(|item| item.row(usual_place).tone(Tone::Reclaimable)));
         }
         if !self.held.is_empty() {
             page.heading(if self.reclaimable.is_empty() {

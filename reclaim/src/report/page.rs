@@ -46,7 +46,11 @@ pub struct Row {
 
 impl Row {
     pub fn new(bytes: u64, label: impl Into<String>) -> Self {
-        Self { bytes: Some(bytes), label: label.into(), ..Self::default() }
+        Self { bytes: Some(bytes), ..Self::text(label) }
+    }
+
+    pub fn text(label: impl Into<String>) -> Self {
+        Self { label: label.into(), ..Self::default() }
     }
 
     pub fn detail(mut self, detail: Option<impl Into<String>>) -> Self {

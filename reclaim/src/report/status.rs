@@ -63,14 +63,10 @@ impl Status {
             page.heading("No NVIDIA GPU is visible");
         }
         for gpu in &self.gpus {
-            page.heading(match gpu.used_bytes.zip(gpu.total_bytes) {
-                Some((used, total)) => format!(
-                    "GPU {} ({}): {} of {} in use",
-                    gpu.index,
-                    gpu.name,
-                    size(used),
-                    size(total)
-                ),
+            page.heading(match gpu.used_bytes.map(size).zip(gpu.total_bytes.map(size)) {
+                Some((used, total)) => {
+                    format!("GPU {} ({}): {used} of {total} in use", gpu.index, gpu.name)
+                }
                 None => format!("GPU {}, by the frameworks' count alone", gpu.index),
             });
             page.blocks.push(Block::Parts(gpu.parts()));
@@ -82,11 +78,8 @@ impl Status {
             size(host.available_bytes),
             size(host.total_bytes)
         ));
-        page.rows(
-            host.frameworks
-                .iter()
-                .map(|used| Row::new(used.tensor_bytes + used.cache_bytes, used.name)),
-        );
+        let row = |used: &FrameworkUse| Row::new(used.tensor_bytes + used.cache_bytes, used.name);
+        page.rows(host.frameworks.iter().map(row));
         page.rows(host.away.iter().map(|item| item.row(None)));
         page.notes(&self.notes);
         page
@@ -115,16 +108,9 @@ impl GpuStatus {
                 .tone(Tone::Native),
         ];
         let others = self.processes.iter().map(|process| {
-            let command: String = process
-                .command
-                .iter()
-                .flat_map(|command| command.chars())
-                .take(COMMAND_CHARS)
-                .collect();
-            let row = Row {
-                bytes: process.bytes,
-                ..Row::new(0, format!("PID {} {command}", process.pid).trim_end())
-            };
+            let command = process.command.as_deref().unwrap_or_default();
+            let label = format!("PID {} {command:.COMMAND_CHARS$}", process.pid);
+            let row = Row { bytes: process.bytes, ..Row::text(label.trim_end()) };
             row.detail(process.is_child.then_some("started by this kernel"))
                 .tone(Tone::OtherProcess)
         });

@@ -4,9 +4,8 @@ use fixedbitset::FixedBitSet;
 use rustc_hash::FxHashMap;
 
 use super::{Holder, lru_caches};
-use crate::base::role::Role;
-use crate::heap::reflect::{class_name, defining_module, definition_text};
-use crate::heap::{Heap, HolderId, Node, Ownership};
+use crate::base::Role;
+use crate::heap::{Heap, HolderId, Node, Ownership, class_name, defining_module, definition_text};
 use crate::notebook::CELL_RESULT;
 
 pub fn attribute<'py>(
@@ -14,7 +13,7 @@ pub fn attribute<'py>(
     holders: &mut Vec<Holder<'py>>,
     mut caches: Vec<Holder<'py>>,
     corrections: &FxHashMap<Node, isize>,
-    is_after_cell: bool,
+    extent: super::Extent,
 ) -> pyo3::PyResult<Ownership> {
     holders.retain(|holder| {
         holder.role != Role::Library || holder.nodes().any(|node| heap.reaches_buffer(node))
@@ -30,7 +29,7 @@ pub fn attribute<'py>(
         holder.entries.retain(|entry| !private.contains(entry.object as usize));
     }
     holders.extend(caches);
-    if is_after_cell {
+    if extent == super::Extent::AfterCell {
         private.extend(cell_results(heap, holders).map(|node| node as usize));
     }
 
@@ -69,11 +68,8 @@ fn cell_results(heap: &Heap<'_>, holders: &[Holder<'_>]) -> impl Iterator<Item =
 /// that of every variable which is an instance. They become entries of the module.
 fn definitions(heap: &Heap<'_>, module: &mut Holder<'_>) -> Vec<Node> {
     let globals = module.nodes().filter(|&node| heap.is_boundary(node));
-    let members: Vec<Node> = globals
-        .flat_map(|node| heap.children(node))
-        .copied()
-        .filter(|&node| heap.reaches_buffer(node))
-        .collect();
+    let members = globals.flat_map(|node| heap.children(node)).copied();
+    let members: Vec<Node> = members.filter(|&node| heap.reaches_buffer(node)).collect();
     let mut found = Vec::new();
     for node in members {
         let object = heap.object(node);

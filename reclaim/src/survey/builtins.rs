@@ -3,12 +3,8 @@
 use pyo3::prelude::*;
 
 use super::{BoxedInspector, HeapHooks, HolderHooks, Survey, lru_caches};
-use crate::base::modules::imported;
-use crate::base::place::Place;
-use crate::base::registry::Provider;
-use crate::base::role::Role;
-use crate::heap::reflect::own_attribute;
-use crate::heap::{HolderId, Kind, Marker};
+use crate::base::{Place, Provider, Role, imported};
+use crate::heap::{HolderId, Kind, Marker, own_attribute};
 use crate::notebook::Slot;
 
 pub const MEMOISED: Kind = Kind { module: "functools", name: "lru_cache" };

@@ -4,9 +4,8 @@
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use crate::base::modules::imported;
-use crate::heap::reflect::{own_attribute, type_text};
-use crate::heap::{Findings, Inspector, Kind, Pattern};
+use crate::base::imported;
+use crate::heap::{Findings, Inspector, Kind, Pattern, own_attribute, type_text};
 
 pub struct LibraryClasses<'py>(pub Python<'py>);
 
@@ -18,12 +17,7 @@ impl<'py> Inspector<'py> for LibraryClasses<'py> {
         )]
     }
 
-    fn inspect(
-        &self,
-        _: Kind,
-        class: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
+    fn inspect(&self, class: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let module = Some(type_text(class, "__module__")).filter(|module| module != "__main__");
         let module = module.and_then(|module| imported(self.0, &module));
         let defined =

@@ -4,10 +4,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyFrozenSet, PyTuple};
 
 use super::HeapHooks;
-use crate::base::modules::imported;
-use crate::base::registry;
-use crate::heap::cpython;
-use crate::heap::reflect::{defining_module, definition_text, own_attribute, type_text};
+use crate::base::{imported, registry};
+use crate::heap::{cpython, defining_module, definition_text, own_attribute, type_text};
 
 /// By module and name. A subclass may add state, so it does not count.
 const IMMUTABLE_TYPES: [(&str, &str); 10] = [

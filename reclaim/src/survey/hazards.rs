@@ -2,9 +2,8 @@
 
 use pyo3::prelude::*;
 
-use super::Survey;
-use crate::base::notes::Notes;
-use crate::base::registry::{self, Registered};
+use super::{Extent, Survey};
+use crate::base::{Notes, Registered, registry};
 use crate::notebook::Notebook;
 
 inventory::collect!(Registered<dyn GraphCapture>);
@@ -43,7 +42,7 @@ pub type FindHazards<'a> = &'a dyn Fn() -> PyResult<Hazards>;
 
 impl Hazards {
     pub fn find(notebook: &Notebook<'_>) -> PyResult<Self> {
-        Ok(Self::of(&Survey::take(notebook, &[], &mut Notes::default())?))
+        Ok(Self::of(&Survey::take(notebook, &[], Extent::Everything, &mut Notes::default())?))
     }
 
     pub fn of(survey: &Survey<'_>) -> Self {

@@ -3,8 +3,7 @@
 use pyo3::prelude::*;
 
 use super::{Holder, Survey};
-use crate::base::place::Place;
-use crate::base::registry::Registered;
+use crate::base::{Place, Registered};
 use crate::heap::{Heap, HolderId, Inspector, Kind, Node};
 use crate::notebook::Slot;
 
@@ -52,21 +51,12 @@ pub trait HolderHooks: Sync {
     }
 
     /// Whether dropping references may uncover a native holder that a second walk would find.
-    fn may_hide_holders(
-        &self,
-        _survey: &Survey<'_>,
-        _is_let_go: &dyn Fn(Node) -> bool,
-    ) -> PyResult<bool> {
+    fn may_hide_holders(&self, _: &Survey<'_>, _goes: &dyn Fn(Node) -> bool) -> PyResult<bool> {
         Ok(false)
     }
 
     /// One line on how this holder could do without its memory.
-    fn advise(
-        &self,
-        _survey: &Survey<'_>,
-        _holder: HolderId,
-        _place: Place,
-    ) -> PyResult<Option<String>> {
+    fn advise(&self, _: &Survey<'_>, _: HolderId, _: Place) -> PyResult<Option<String>> {
         Ok(None)
     }
 }

@@ -10,10 +10,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::builtins::MEMOISED;
 use super::constants::is_constant;
 use super::{Holder, Survey};
-use crate::base::modules::imported;
-use crate::base::role::Role;
-use crate::heap::reflect::{class_name, own_attribute, text, type_attribute};
-use crate::heap::{Heap, HolderId, Node, cpython};
+use crate::base::{Role, imported};
+use crate::heap::{Heap, HolderId, Node, class_name, cpython, own_attribute, text, type_attribute};
 use crate::notebook::is_installed;
 
 const MOST_WRAPPERS: usize = 8;
@@ -124,9 +122,10 @@ fn results<'py>(cache: &Bound<'py, PyAny>) -> PyResult<Option<Vec<Bound<'py, PyA
 fn expression(cache: &Bound<'_, PyAny>, module: &str, qualified_name: &str) -> Option<String> {
     let mut object = imported(cache.py(), module)?.into_any();
     for name in qualified_name.split('.') {
-        object = match object.is_instance_of::<PyType>() {
-            true => type_attribute(&object, "__dict__")?.get_item(name).ok()?,
-            false => own_attribute(&object, name)?,
+        object = if object.is_instance_of::<PyType>() {
+            type_attribute(&object, "__dict__")?.get_item(name).ok()?
+        } else {
+            own_attribute(&object, name)?
         };
     }
     if ["staticmethod", "classmethod"].contains(&&*class_name(&object)) {

@@ -16,23 +16,22 @@ use fixedbitset::FixedBitSet;
 pub use hazards::{FindHazards, GraphCapture, Hazards};
 pub use hooks::{BoxedInspector, HeapHooks, HolderHooks};
 use inventory::Collect;
+use itertools::Itertools;
 pub use passed::Passed;
 use pyo3::prelude::*;
 pub use rows::Listing;
 pub use threads::ThreadReach;
 
-use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::base::ram;
-use crate::base::registry::{self, Provider, Registered, ask};
-use crate::base::role::Role;
+use crate::base::{Notes, Place, Provider, Registered, Role, ask, ram, registry};
 use crate::heap::{Heap, HolderId, Node, Ownership, Tree, Walk};
 use crate::notebook::{Entry, Notebook, Progress, Root, Roots, Target};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Extent {
+pub enum Extent {
     Everything,
+    /// For a hook that runs as a cell ends, when the kernel's own frames still hold its result.
     AfterCell,
+    /// Leaves out the libraries and the garbage, which are most of a kernel's objects.
     Variables,
 }
 
@@ -54,46 +53,12 @@ pub struct Survey<'py> {
 }
 
 impl<'py> Survey<'py> {
+    /// The caller holds one reference to each of `objects`, which are walked wherever they are.
     pub fn take(
         notebook: &Notebook<'py>,
-        targets: &[Target<'py>],
-        notes: &mut Notes,
-    ) -> PyResult<Self> {
-        Self::including(notebook, &Self::objects(targets), notes)
-    }
-
-    /// The caller holds one reference to each of `objects`, which are walked wherever they are.
-    pub fn including(
-        notebook: &Notebook<'py>,
         objects: &[&Bound<'py, PyAny>],
-        notes: &mut Notes,
-    ) -> PyResult<Self> {
-        Self::walk(notebook, objects, notes, Extent::Everything)
-    }
-
-    fn objects<'a>(targets: &'a [Target<'py>]) -> Vec<&'a Bound<'py, PyAny>> {
-        targets.iter().map(|target| &target.object).collect()
-    }
-
-    /// For a hook that runs as a cell ends, when the kernel's own frames still hold its result.
-    pub fn after_cell(notebook: &Notebook<'py>, notes: &mut Notes) -> PyResult<Self> {
-        Self::walk(notebook, &[], notes, Extent::AfterCell)
-    }
-
-    /// Leaves out the libraries and the garbage, which are most of a kernel's objects.
-    pub fn of_variables(
-        notebook: &Notebook<'py>,
-        targets: &[Target<'py>],
-        notes: &mut Notes,
-    ) -> PyResult<Self> {
-        Self::walk(notebook, &Self::objects(targets), notes, Extent::Variables)
-    }
-
-    fn walk(
-        notebook: &Notebook<'py>,
-        objects: &[&Bound<'py, PyAny>],
-        notes: &mut Notes,
         extent: Extent,
+        notes: &mut Notes,
     ) -> PyResult<Self> {
         let py = notebook.names.py();
         let mut unseen = Vec::new();
@@ -126,11 +91,8 @@ impl<'py> Survey<'py> {
         let mut heap = walk.finish()?;
         drop((progress, paused));
 
-        let libraries = holders
-            .iter()
-            .filter(|holder| holder.role == Role::Library)
-            .flat_map(Holder::nodes)
-            .collect();
+        let libraries = holders.iter().filter(|holder| holder.role == Role::Library);
+        let libraries = libraries.flat_map(Holder::nodes).collect();
         let caches = ask::<dyn HolderHooks, _>(py, notes, "list its caches", |framework| {
             framework.caches(&heap)
         })?;
@@ -142,13 +104,7 @@ impl<'py> Survey<'py> {
                     .inspect_err(|_| unseen.push(framework.provider))
             })?;
         let corrections = corrections.into_iter().flatten().collect();
-        let ownership = attribution::attribute(
-            &heap,
-            &mut holders,
-            caches,
-            &corrections,
-            extent == Extent::AfterCell,
-        )?;
+        let ownership = attribution::attribute(&heap, &mut holders, caches, &corrections, extent)?;
         heap.forget_parents();
         let mut survey = Self {
             notebook: notebook.clone(),
@@ -179,10 +135,6 @@ impl<'py> Survey<'py> {
 
     pub fn ids(&self) -> impl Iterator<Item = HolderId> + use<> {
         0..self.holders.len() as HolderId
-    }
-
-    pub fn holders_of(&self, node: Node) -> impl Iterator<Item = &Holder<'py>> {
-        self.ownership.holders(node).into_iter().map(|id| self.holder(id))
     }
 
     /// Tells for any node, in constant time, whether one of its holders passes `test`.
@@ -229,14 +181,9 @@ impl<'py> Survey<'py> {
 
     /// An object that holds nothing may be shared by chance, as `()` is, so it names no variable.
     pub fn variables_of(&self, targets: &[Target<'py>]) -> Vec<HolderId> {
-        let is_named = |name: &str| {
-            targets
-                .iter()
-                .filter(|target| !target.passed_itself || self.holds_memory(target))
-                .flat_map(|target| &target.names)
-                .any(|named| named == name)
-        };
-        self.variables(is_named).collect()
+        let targets = targets.iter().filter(|it| !it.passed_itself || self.holds_memory(it));
+        let names = targets.flat_map(|target| &target.names).collect_vec();
+        self.variables(|name| names.iter().any(|named| *named == name)).collect()
     }
 
     /// The names of the variables that hold any of `buffers`, among those that `counts`.
@@ -248,10 +195,7 @@ impl<'py> Survey<'py> {
         let sets = buffers.into_iter().map(|node| self.ownership.set(node));
         let ids = self.ownership.sets.members_of_any(sets).into_iter();
         let holders = ids.filter(|&id| counts(id)).map(|id| self.holder(id));
-        holders
-            .filter(|holder| holder.role == Role::Variable)
-            .map(|holder| holder.name.clone())
-            .collect()
+        holders.filter(|it| it.role == Role::Variable).map(|it| it.name.clone()).collect()
     }
 }
 
@@ -273,12 +217,6 @@ fn enrol<'py>(root: Root<'py>, walk: &mut Walk<'_, 'py>) -> Holder<'py> {
         (is_own_globals || !walk.is_boundary(node)).then_some(Entry { object: node, label })
     });
     let entries = entries.collect();
-    Root {
-        role,
-        name,
-        entries,
-        mentions: mentions.iter().filter_map(|object| walk.add(object)).collect(),
-        slots,
-        is_cache,
-    }
+    let mentions = mentions.iter().filter_map(|object| walk.add(object)).collect();
+    Root { role, name, entries, mentions, slots, is_cache }
 }

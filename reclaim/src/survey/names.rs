@@ -8,8 +8,7 @@ use pyo3::types::{PyDict, PyFunction, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Survey;
-use crate::heap::reflect::{own_attribute, text, type_text};
-use crate::heap::{Node, cpython};
+use crate::heap::{Node, cpython, module_name, type_text};
 use crate::notebook::{is_installed, is_standard};
 
 impl<'py> Survey<'py> {
@@ -81,8 +80,7 @@ impl<'py> Origins<'py> {
         function: &Bound<'py, PyFunction>,
     ) -> PyResult<Vec<Bound<'py, PyAny>>> {
         let globals = function.getattr("__globals__")?.cast_into::<PyDict>()?;
-        if !self.is_users(globals.get_item("__name__")?.as_ref().and_then(text).unwrap_or_default())
-        {
+        if !self.is_users(module_name(&globals)) {
             return Ok(Vec::new());
         }
         let (mut names, mut codes) = (Vec::new(), vec![function.getattr("__code__")?]);
@@ -99,12 +97,7 @@ impl<'py> Origins<'py> {
                     found.push(value);
                 } else if let Some(inner) = cpython::instance_dict(&value)
                     && !namespaces.iter().any(|known| known.is(&inner))
-                    && self.is_users(
-                        own_attribute(&value, "__name__")
-                            .as_ref()
-                            .and_then(text)
-                            .unwrap_or_default(),
-                    )
+                    && self.is_users(module_name(&inner))
                 {
                     namespaces.push(inner);
                 }

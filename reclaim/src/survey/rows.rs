@@ -8,10 +8,7 @@ use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
 use super::{HeapHooks, HolderHooks, Survey};
-use crate::base::notes::Notes;
-use crate::base::place::{MIB, Place};
-use crate::base::registry::{self, ask};
-use crate::base::role::Role;
+use crate::base::{MIB, Notes, Place, Role, ask, registry};
 use crate::heap::{HolderId, Kind, Node, Tree, branches, describe};
 use crate::report::{Branch, HolderRow, Share};
 
@@ -58,11 +55,7 @@ impl<'a, 'py> Listing<'a, 'py> {
     fn namesakes(&self) -> FxHashMap<&str, Vec<HolderId>> {
         let caches = self.survey.ids().filter(|&id| self.survey.holder(id).is_cache);
         let caches = caches.filter(|&id| self.remains[id as usize]);
-        caches
-            .map(|id| (self.survey.holder(id).name.as_str(), id))
-            .into_group_map()
-            .into_iter()
-            .collect()
+        caches.into_group_map_by(|&id| self.survey.holder(id).name.as_str()).into_iter().collect()
     }
 
     /// For each holder and place, all its bytes and those that it holds alone.
@@ -72,9 +65,12 @@ impl<'a, 'py> Listing<'a, 'py> {
         let group = |id: HolderId| {
             namesakes.get(survey.holder(id).name.as_str()).filter(|group| group.contains(&id))
         };
-        let remaining = |id: HolderId| match self.remains[id as usize] {
-            true => Remaining::One(group(id).map_or(id, |group| group[0])),
-            false => Remaining::None,
+        let remaining = |id: HolderId| {
+            if self.remains[id as usize] {
+                Remaining::One(group(id).map_or(id, |group| group[0]))
+            } else {
+                Remaining::None
+            }
         };
         let remaining = sets.fold(Remaining::None, remaining, |a, b| match (a, b) {
             (Remaining::None, other) | (other, Remaining::None) => other,
@@ -155,10 +151,8 @@ impl<'a, 'py> Listing<'a, 'py> {
         let others = (group.into_iter().filter(|&id| self.remains[id as usize]))
             .map(|id| self.survey.holder(id))
             .filter(|other| other.role == Role::Variable && other.name != top.name);
-        let names: Vec<&str> = [top.name.as_str()]
-            .into_iter()
-            .chain(others.map(|other| other.name.as_str()).take(LISTED_SHARERS))
-            .collect();
+        let mut names = vec![top.name.as_str()];
+        names.extend(others.map(|other| other.name.as_str()).take(LISTED_SHARERS));
         Some(self.survey.notebook.command("release", &names))
     }
 
@@ -187,19 +181,11 @@ impl<'a, 'py> Listing<'a, 'py> {
         let tree = survey.tree(id, place, self.counts);
         row.path = survey.path(id, &tree);
         row.branches = survey.branches(id, &tree);
-        let buffers = tree
-            .nodes()
-            .iter()
-            .filter(|&&node| (self.counts)(node))
-            .filter_map(|&node| survey.heap.buffer(node));
-        let by_state = buffers
-            .map(|buffer| (buffer.offload, buffer.bytes_at(place)))
-            .into_grouping_map()
-            .sum();
-        row.state = by_state
-            .into_iter()
-            .max_by_key(|&(state, bytes)| (bytes, state))
-            .and_then(|(state, _)| Some(state?.name()));
+        let counted = tree.nodes().iter().filter(|&&node| (self.counts)(node));
+        let buffers = counted.filter_map(|&node| survey.heap.buffer(node));
+        let by_state = buffers.map(|it| (it.offload, it.bytes_at(place))).into_grouping_map().sum();
+        let commonest = by_state.into_iter().max_by_key(|&(state, bytes)| (bytes, state));
+        row.state = commonest.and_then(|(state, _)| Some(state?.name()));
         drop(tree); // Advice grows one of its own.
         if row.bytes >= MIB && survey.holder(id).role != Role::Hidden {
             let advice =

@@ -4,9 +4,7 @@ use fixedbitset::FixedBitSet;
 use itertools::Itertools;
 
 use super::{HeapHooks, Holder, Survey};
-use crate::base::modules::imported;
-use crate::base::registry;
-use crate::base::role::Role;
+use crate::base::{Role, imported, registry};
 use crate::heap::Node;
 
 /// The threads that are likely to use a buffer, which are a reason to leave it alone. One that
@@ -32,17 +30,18 @@ impl Survey<'_> {
             .collect_vec();
         let mut busy = self.holders.iter().filter(|it| it.role == Role::Thread { busy: true });
         busy.any(|thread| {
-            thread
-                .nodes()
-                .chain(thread.mentions.iter().copied())
-                .any(|node| modules.contains(&node))
+            starts(thread).any(|node| modules.contains(&node))
                 || self.touched_by(thread).ones().any(|node| self.heap.reaches_buffer(node as Node))
         })
     }
 
     fn touched_by(&self, thread: &Holder<'_>) -> FixedBitSet {
-        self.reach_by_name(thread.nodes().chain(thread.mentions.iter().copied()))
+        self.reach_by_name(starts(thread))
     }
+}
+
+fn starts<'a>(thread: &'a Holder<'_>) -> impl Iterator<Item = Node> + 'a {
+    thread.nodes().chain(thread.mentions.iter().copied())
 }
 
 impl ThreadReach<'_> {

@@ -3,8 +3,7 @@
 use pyo3::prelude::*;
 use vramreclaim_allocator::selection::Choice;
 
-use crate::base::notes::Notes;
-use crate::base::registry::Registered;
+use crate::base::{Notes, Registered};
 use crate::survey::FindHazards;
 
 inventory::collect!(Registered<dyn AllocatorHook>);

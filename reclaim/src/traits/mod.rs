@@ -8,6 +8,6 @@ mod startup;
 
 pub use allocator::AllocatorHook;
 pub use mover::{Compactor, Contents, Mover, Selected};
-pub use pool::{Gauge, Overhead, Pool, Usage, forecast, usages};
+pub use pool::{Gauge, Pool, Usage, forecast, usages};
 pub use releaser::{ReleaseRequest, Releaser, Taken};
 pub use startup::{GrowthSettings, Setting, Startup, non_returning};

@@ -3,8 +3,7 @@
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use crate::base::place::{Amounts, Place};
-use crate::base::registry::Registered;
+use crate::base::{Amounts, Place, Registered};
 use crate::heap::{HolderId, Kind, Node};
 use crate::notebook::Target;
 use crate::offload::{MoveItem, Refusal, Selection};

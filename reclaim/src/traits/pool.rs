@@ -4,10 +4,9 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 
 use super::non_returning;
-use crate::base::notes::Notes;
-use crate::base::place::{Amounts, Place};
-use crate::base::registry::{Registered, ask};
+use crate::base::{Amounts, Notes, Place, Registered, ask};
 use crate::heap::Node;
+use crate::report::Item;
 use crate::survey::{FindHazards, Hazards, Survey};
 
 inventory::collect!(Registered<dyn Pool>);
@@ -37,7 +36,8 @@ pub trait Pool: Sync {
         Ok(())
     }
 
-    fn overhead(&self, _survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
+    /// Live bytes that belong to the framework itself, and to no object.
+    fn overhead(&self, _survey: &Survey<'_>) -> PyResult<Vec<Item>> {
         Ok(Vec::new())
     }
 
@@ -95,13 +95,6 @@ impl From<Usage> for Gauge {
     fn from(usage: Usage) -> Self {
         Self { usage, peak_bytes: None, ever_allocated_bytes: None, ever_reserved_bytes: None }
     }
-}
-
-/// Live bytes that belong to the framework itself, and to no object.
-pub struct Overhead {
-    pub place: Place,
-    pub name: &'static str,
-    pub bytes: u64,
 }
 
 /// Every framework's count, with its name.

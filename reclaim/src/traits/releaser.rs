@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 
-use crate::base::registry::Registered;
+use crate::base::Registered;
 use crate::heap::{HolderId, Kind, Node};
 use crate::notebook::Target;
 use crate::offload::Refusal;

@@ -2,9 +2,7 @@
 
 use pyo3::prelude::*;
 
-use crate::base::gpu;
-use crate::base::notes::Notes;
-use crate::base::registry::{Registered, ask};
+use crate::base::{Notes, Registered, ask, gpu};
 
 inventory::collect!(Registered<dyn Startup>);
 

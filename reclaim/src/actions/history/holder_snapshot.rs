@@ -3,18 +3,17 @@
 use pyo3::prelude::*;
 
 use super::log::Streak;
-use crate::base::notes::Notes;
-use crate::base::place::Place;
+use crate::base::{Notes, Place};
 use crate::notebook::Notebook;
 use crate::report::{GrowingCell, HolderRow};
-use crate::survey::{Listing, Survey};
+use crate::survey::{Extent, Listing, Survey};
 
 pub struct HolderSnapshot(Vec<HolderRow>);
 
 impl HolderSnapshot {
     pub fn take(py: Python<'_>) -> PyResult<Self> {
         let mut notes = Notes::default();
-        let survey = Survey::after_cell(&Notebook::current(py)?, &mut notes)?;
+        let survey = Survey::take(&Notebook::current(py)?, &[], Extent::AfterCell, &mut notes)?;
         Listing::new(&survey, &|_| true, |_| true).rows(&mut notes).map(Self)
     }
 
@@ -30,11 +29,11 @@ impl HolderSnapshot {
 
     /// Brings the path to a measured holder up to date, or guesses a holder where none was.
     pub fn explain(&self, growth: &mut GrowingCell, streak: &Streak) {
-        let found = match growth.holder_is_measured {
-            true => growth.holder.as_ref().and_then(|name| self.named(streak.place, name)),
-            false => self
-                .likeliest(streak)
-                .or_else(|| self.named(streak.place, &format!("Out[{}]", growth.cell?))),
+        let found = if growth.holder_is_measured {
+            growth.holder.as_ref().and_then(|name| self.named(streak.place, name))
+        } else {
+            self.likeliest(streak)
+                .or_else(|| self.named(streak.place, &format!("Out[{}]", growth.cell?)))
         };
         if let Some(holder) = found.map(advised) {
             (growth.holder, growth.path, growth.advice) =

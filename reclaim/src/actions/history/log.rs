@@ -5,7 +5,7 @@ use std::hash::BuildHasher;
 
 use rustc_hash::FxBuildHasher;
 
-use crate::base::place::{MIB, Place};
+use crate::base::{MIB, Place};
 use crate::report::{Cell, CellMemory, GrowingCell, HolderRow};
 
 const KEPT_CELLS: usize = 1000;

@@ -14,8 +14,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use sample::Sample;
 
-use crate::base::error::split_fatal;
-use crate::heap::reflect::{own_attribute, text};
+use crate::base::split_fatal;
+use crate::heap::{own_attribute, text};
 use crate::report::{Cell, History};
 
 #[derive(Default)]

@@ -4,9 +4,7 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use vramreclaim_platform::host::process;
 
-use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::base::registry::{Registered, ask};
+use crate::base::{Notes, Place, Registered, ask};
 use crate::report::CellMemory;
 use crate::traits::{Gauge, Pool, Usage};
 

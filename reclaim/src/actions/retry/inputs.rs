@@ -8,8 +8,7 @@ use pyo3::types::{
 };
 use rustc_hash::FxHashSet;
 
-use crate::heap::cpython;
-use crate::heap::reflect::{ancestry, class_name, defining_module, text, type_text};
+use crate::heap::{ancestry, class_name, cpython, defining_module, module_name, text, type_text};
 use crate::notebook::bytecode::{Instruction, names_in};
 use crate::notebook::is_installed;
 
@@ -92,8 +91,7 @@ fn is_stream(object: &Bound<'_, PyAny>) -> bool {
 fn variables_of<'py>(function: &Bound<'py, PyAny>) -> PyResult<Vec<(String, Bound<'py, PyAny>)>> {
     let (code, mut found) = (function.getattr("__code__")?, Vec::new());
     let globals = function.getattr("__globals__")?.cast_into::<PyDict>()?;
-    let module = globals.get_item("__name__")?.as_ref().and_then(text).unwrap_or_default();
-    if is_installed(function.py(), &module) {
+    if is_installed(function.py(), &module_name(&globals)) {
         // A library's decorator, such as `torch.no_grad()`, may wrap a function of the user's.
         let wrapped = function.getattr_opt("__wrapped__")?;
         return Ok(wrapped.map(|inner| ("the function".into(), inner)).into_iter().collect());

@@ -12,7 +12,7 @@ use pyo3::types::{PyDict, PyTuple};
 use super::collect::Collection;
 use super::free::sweep;
 use super::run::Run;
-use crate::base::error::{ReclaimError, split_fatal};
+use crate::base::{ReclaimError, split_fatal};
 use crate::notebook::{Notebook, is_out_of_memory};
 
 pub fn positive(size: &Bound<'_, PyAny>, name: &str) -> PyResult<u64> {

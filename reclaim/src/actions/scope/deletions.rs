@@ -7,8 +7,7 @@ use pyo3::types::PyFunction;
 use rustc_hash::FxHashSet;
 
 use crate::actions::run::Run;
-use crate::heap::Node;
-use crate::heap::reflect::{stack, threads};
+use crate::heap::{Node, stack, threads};
 use crate::notebook::bytecode::{Instruction, names_in};
 use crate::notebook::{Block, Notebook, Target};
 use crate::survey::Survey;

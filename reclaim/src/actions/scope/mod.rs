@@ -11,8 +11,8 @@ use rustc_hash::FxHashSet;
 
 use super::free::sweep;
 use super::run::Run;
-use crate::base::role::Role;
-use crate::heap::reflect::{stack, text};
+use crate::base::Role;
+use crate::heap::{stack, text};
 use crate::notebook::{
     Bindings, Block, Deletion, LAST_TRACEBACK, Notebook, Target, bound_locals, delete_locals,
 };

@@ -6,7 +6,7 @@ pub mod reset;
 pub use nvml::{Memory, lacks_pools, visible_uuids};
 use vramreclaim_platform::cuda::{self, DeviceId, device};
 
-use super::notes::Notes;
+use super::Notes;
 
 /// One GPU at one moment.
 pub struct Gpu {

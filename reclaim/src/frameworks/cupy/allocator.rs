@@ -11,9 +11,7 @@ use vramreclaim_platform::cuda::vmm::PAGE_BYTES;
 use vramreclaim_platform::cuda::{Context, DeviceId};
 
 use super::{CUPY, CuPy};
-use crate::base::error::split_fatal;
-use crate::base::modules::{imported, loaded};
-use crate::base::notes::Notes;
+use crate::base::{Notes, imported, loaded, split_fatal};
 use crate::survey::FindHazards;
 use crate::traits::{AllocatorHook, Pool};
 

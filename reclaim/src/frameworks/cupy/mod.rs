@@ -11,13 +11,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyTuple, PyType};
 use vramreclaim_platform::cuda::Context;
 
-use crate::base::error::to_python;
-use crate::base::modules::{imported, loaded};
-use crate::base::notes::Notes;
-use crate::base::place::Place;
-use crate::base::registry::Provider;
-use crate::heap::reflect::Getter;
-use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern, cpython};
+use crate::base::{Notes, Place, Provider, imported, loaded, to_python};
+use crate::heap::{Buffer, Findings, Getter, Inspector, Kind, Pattern, cpython};
 use crate::survey::{BoxedInspector, FindHazards, GraphCapture, Hazards, HeapHooks, Survey};
 use crate::traits::{Pool, Startup, Usage};
 
@@ -154,9 +149,7 @@ fn device_pools(py: Python<'_>) -> PyResult<Vec<(u32, Bound<'_, PyAny>)>> {
                 parts.extend((0..).zip(by_position));
             } else if let Ok(by_device) = field.cast::<PyDict>() {
                 parts.extend(
-                    by_device
-                        .iter()
-                        .filter_map(|(gpu, part)| Some((gpu.extract::<u32>().ok()?, part))),
+                    by_device.iter().filter_map(|(gpu, it)| Some((gpu.extract().ok()?, it))),
                 );
             }
         }
@@ -185,13 +178,8 @@ impl<'py> Inspector<'py> for Memories<'py> {
         self.classes.iter().map(|(class, kind)| (Pattern::Subclass(class.clone()), *kind)).collect()
     }
 
-    fn inspect(
-        &self,
-        kind: Kind,
-        object: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
-        let buffer = match kind {
+    fn inspect(&self, object: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        let buffer = match found.kind {
             ARRAY => self.import(object)?,
             MEMORY => self.memory(object)?,
             // A block of our own pool is shared out among arrays, and each counts its part.
@@ -200,9 +188,9 @@ impl<'py> Inspector<'py> for Memories<'py> {
             }
             _ => None,
         };
-        buffer
-            .into_iter()
-            .for_each(|buffer| found.buffer(Buffer { borrowed: kind != MEMORY, ..buffer }));
+        if let Some(buffer) = buffer {
+            found.buffer(Buffer { borrowed: found.kind != MEMORY, ..buffer });
+        }
         Ok(())
     }
 }

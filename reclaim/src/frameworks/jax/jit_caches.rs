@@ -9,12 +9,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList, PyTuple, PyType};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::base::modules::{in_package, loaded};
-use crate::base::place::{MIB, Place};
-use crate::base::registry::Provider;
-use crate::base::role::Role;
-use crate::heap::reflect::{ancestry, own_attribute, type_attribute, type_text};
-use crate::heap::{Heap, HolderId, Kind, Marker, Node};
+use crate::base::{MIB, Place, Provider, Role, in_package, loaded};
+use crate::heap::{
+    Heap, HolderId, Kind, Marker, Node, ancestry, own_attribute, type_attribute, type_text,
+};
 use crate::notebook::Slot;
 use crate::survey::{BoxedInspector, HeapHooks, Holder, HolderHooks, Survey};
 
@@ -47,8 +45,7 @@ impl HolderHooks for JaxCaches {
     /// Dropping another holder may leave an argument dead, and an eviction may free only a part.
     fn may_hide_holders(&self, survey: &Survey<'_>, _: &dyn Fn(Node) -> bool) -> PyResult<bool> {
         let is_cached = survey.held_by(|holder| holder.name == NAME);
-        let cached = survey.heap.buffers().filter(|&(node, _)| is_cached(node));
-        Ok(cached.map(|(_, buffer)| buffer.bytes).sum::<u64>() >= MIB)
+        Ok(survey.heap.amounts(is_cached).total() >= MIB)
     }
 
     fn advise(&self, survey: &Survey<'_>, id: HolderId, _: Place) -> PyResult<Option<String>> {
@@ -77,8 +74,7 @@ impl<'py> Eviction<'py> {
     /// `None` if no dead argument would be let go.
     fn plan(survey: &Survey<'py>) -> PyResult<Option<Self>> {
         let (py, is_dead) = (survey.heap.py(), survey.held_only_by(is_jaxs));
-        let unwanted = survey.heap.buffers().filter(|&(node, _)| is_dead(node));
-        if unwanted.map(|(_, buffer)| buffer.bytes).sum::<u64>() < MIB || survey.has_busy_thread() {
+        if survey.heap.amounts(&is_dead).total() < MIB || survey.has_busy_thread() {
             return Ok(None);
         }
         let dead_in = |key| dead_in(&survey.heap, &is_dead, key);

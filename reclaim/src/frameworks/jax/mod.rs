@@ -6,11 +6,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 
-use crate::base::modules::loaded;
-use crate::base::place::Place;
-use crate::base::registry::Provider;
-use crate::heap::reflect::Getter;
-use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern};
+use crate::base::{Place, Provider, loaded};
+use crate::heap::{Buffer, Findings, Getter, Inspector, Kind, Link, Pattern};
 use crate::survey::{BoxedInspector, HeapHooks};
 use crate::traits::{GrowthSettings, Pool, Startup, Usage};
 
@@ -106,12 +103,7 @@ impl<'py> Inspector<'py> for Arrays<'py> {
         vec![(Pattern::Subclass(self.class.clone()), ARRAY)]
     }
 
-    fn inspect(
-        &self,
-        _: Kind,
-        array: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
+    fn inspect(&self, array: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let py = array.py();
         let call = |name| self.class.call_method1(name, (array,));
         found.link(self.host_copy.get(array)?, &HOST_COPY);
@@ -125,9 +117,10 @@ impl<'py> Inspector<'py> for Arrays<'py> {
         }
         let Some(place) = self.place(array)? else { return Ok(()) };
         // Asking for the address would wait for the computation that fills it.
-        let address = match call(intern!(py, "is_ready"))?.is_truthy()? {
-            true => call(intern!(py, "unsafe_buffer_pointer"))?.extract()?,
-            false => 0,
+        let address = if call(intern!(py, "is_ready"))?.is_truthy()? {
+            call(intern!(py, "unsafe_buffer_pointer"))?.extract()?
+        } else {
+            0
         };
         let bytes = call(intern!(py, "on_device_size_in_bytes"))?.extract()?;
         found.buffer(Buffer::new(place, address, bytes));

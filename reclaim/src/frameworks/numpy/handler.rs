@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyCapsule;
 
-use crate::base::error::ReclaimError;
+use crate::base::ReclaimError;
 use crate::heap::cpython;
 use crate::offload::overlay;
 

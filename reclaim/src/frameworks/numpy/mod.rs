@@ -7,10 +7,10 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
 
-use crate::base::place::{Offload, Place};
-use crate::base::registry::Provider;
-use crate::heap::reflect::{Getter, ancestry, type_text};
-use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, cpython};
+use crate::base::{Offload, Place, Provider};
+use crate::heap::{
+    Buffer, Findings, Getter, Inspector, Kind, Link, Pattern, ancestry, cpython, type_text,
+};
 use crate::offload::overlay;
 use crate::survey::{BoxedInspector, HeapHooks};
 
@@ -73,12 +73,7 @@ impl<'py> Inspector<'py> for Arrays<'py> {
         vec![(Pattern::Subclass(self.array.clone()), ARRAY)]
     }
 
-    fn inspect(
-        &self,
-        _kind: Kind,
-        array: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
+    fn inspect(&self, array: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let base = self.base.get(array)?;
         found.link(base.clone(), &BASE);
         if cpython::is_a(&base, &self.array) {

@@ -13,13 +13,11 @@ use vramreclaim_platform::host::pages;
 
 use super::ARRAY;
 use super::handler::Handlers;
-use crate::base::error::ReclaimError;
-use crate::heap::reflect::{Getter, class_name};
-use crate::heap::{Heap, Kind, Node, Residence};
+use crate::base::ReclaimError;
+use crate::heap::{Getter, Heap, Kind, Node, Residence, class_name};
 use crate::notebook::{OtherThreads, Target};
-use crate::offload::disk::{DiskStore, Files};
 use crate::offload::overlay::{self, Replacement};
-use crate::offload::{Destination, Exclusive, MoveItem, Refusal, Selection};
+use crate::offload::{Destination, DiskStore, Exclusive, Files, MoveItem, Refusal, Selection};
 use crate::survey::{Passed, Survey};
 use crate::traits::{Mover, Selected};
 
@@ -172,11 +170,8 @@ impl Selection for ArrayMove<'_, '_> {
             return Ok(());
         }
         self.require_mappings()?;
-        let sizes = self
-            .items
-            .iter()
-            .map(|item| pages::interior(self.allocation(item)).len())
-            .collect_vec();
+        let interiors = self.items.iter().map(|item| pages::interior(self.allocation(item)));
+        let sizes = interiors.map(|pages| pages.len()).collect_vec();
         if self.is_parking() {
             self.files = Some(disk.files(&sizes, page_size())?);
         }

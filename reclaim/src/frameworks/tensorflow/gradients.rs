@@ -11,11 +11,8 @@ use pyo3::types::{PyDict, PyFunction, PyList, PyType};
 use rustc_hash::FxHashMap;
 
 use super::OPS;
-use crate::base::modules::loaded;
-use crate::base::registry::Provider;
-use crate::base::role::Role;
-use crate::heap::reflect::text;
-use crate::heap::{Findings, Heap, Inspector, Kind, Link, Pattern, cpython};
+use crate::base::{Provider, Role, loaded};
+use crate::heap::{Findings, Heap, Inspector, Kind, Link, Pattern, cpython, text};
 use crate::notebook::Slot;
 use crate::survey::{BoxedInspector, HeapHooks, Holder, HolderHooks};
 
@@ -120,12 +117,7 @@ impl<'py> Inspector<'py> for Graphs<'py> {
         vec![(Pattern::Subclass(self.class.clone()), GRAPH)]
     }
 
-    fn inspect(
-        &self,
-        _: Kind,
-        graph: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
+    fn inspect(&self, graph: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let needed = self.gradients.get(&graph.as_ptr().addr()).into_iter().flatten();
         needed.for_each(|function| found.link(function.clone(), &GRADIENT));
         Ok(())

@@ -9,11 +9,8 @@ use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
 use crate::base::gpu::reset;
-use crate::base::modules::{imported, loaded};
-use crate::base::place::Place;
-use crate::base::registry::Provider;
-use crate::heap::reflect::Getter;
-use crate::heap::{Buffer, Findings, Inspector, Kind, Pattern};
+use crate::base::{Place, Provider, imported, loaded};
+use crate::heap::{Buffer, Findings, Getter, Inspector, Kind, Pattern};
 use crate::survey::{BoxedInspector, HeapHooks};
 use crate::traits::{GrowthSettings, Pool, Startup, Usage};
 
@@ -134,12 +131,7 @@ impl<'py> Inspector<'py> for Tensors<'py> {
         vec![(Pattern::Subclass(self.class.clone()), TENSOR)]
     }
 
-    fn inspect(
-        &self,
-        _: Kind,
-        tensor: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
+    fn inspect(&self, tensor: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         let call = |name| self.class.call_method1(name, (tensor,));
         let dtype: u32 = call(intern!(tensor.py(), "_datatype_enum"))?.extract()?;
         if dtype == DT_RESOURCE {

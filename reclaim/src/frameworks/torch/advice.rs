@@ -3,10 +3,8 @@
 use pyo3::prelude::*;
 use rustc_hash::FxHashMap;
 
-use super::walk::inspect::{DATA, GRAPH, MODULE, OPTIMIZER};
-use super::{TENSOR, Torch};
-use crate::base::place::{MIB, Place};
-use crate::base::role::Role;
+use super::{DATA, GRAPH, MODULE, OPTIMIZER, TENSOR, Torch};
+use crate::base::{MIB, Place, Role};
 use crate::heap::{HolderId, Node, Tree};
 use crate::survey::Survey;
 
@@ -88,13 +86,10 @@ fn pins_by_slices<'py>(survey: &Survey<'py>, torch: &Torch<'py>, tree: &Tree) ->
 fn outlived_its_model(survey: &Survey<'_>, tree: &Tree) -> bool {
     let heap = &survey.heap;
     let is_parameter = |node: Node| {
-        heap.is(node, TENSOR) && crate::heap::reflect::class_name(heap.object(node)) == "Parameter"
+        heap.is(node, TENSOR) && crate::heap::class_name(heap.object(node)) == "Parameter"
     };
     let is_named = |node: Node| {
-        survey
-            .holders
-            .iter()
-            .any(|holder| holder.role == Role::Variable && holder.nodes().eq([node]))
+        survey.holders.iter().any(|it| it.role == Role::Variable && it.nodes().eq([node]))
     };
     tree.nodes().iter().any(|&node| heap.is(node, OPTIMIZER))
         && tree

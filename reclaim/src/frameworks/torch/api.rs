@@ -9,10 +9,8 @@ use pyo3::types::IntoPyDict;
 use rustc_hash::FxHashMap;
 
 use super::compat::{self, Feature, SelfTest, expect};
-use crate::base::modules::loaded;
-use crate::base::place::Place;
-use crate::heap::reflect::{Getter, own_attribute};
-use crate::heap::{Heap, Node, cpython};
+use crate::base::{Place, loaded};
+use crate::heap::{Getter, Heap, Node, cpython, own_attribute};
 
 /// A context manager that has been entered, and is left when this is dropped.
 pub struct Entered<'py>(Bound<'py, PyAny>);

@@ -6,8 +6,7 @@ use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::PyType;
 
-use crate::base::error::{ReclaimError, split_fatal};
-use crate::base::modules::loaded;
+use crate::base::{ReclaimError, loaded, split_fatal};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Feature {

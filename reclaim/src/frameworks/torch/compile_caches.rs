@@ -7,13 +7,9 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::types::PyType;
 
-use super::compat;
-use super::walk::inspect::{CUDA_GRAPH, MODULE};
-use crate::base::modules::{imported, in_package};
-use crate::base::place::MIB;
-use crate::base::role::Role;
-use crate::heap::reflect::text;
-use crate::heap::{HolderId, cpython};
+use super::{CUDA_GRAPH, MODULE, compat};
+use crate::base::{MIB, Role, imported, in_package};
+use crate::heap::{HolderId, cpython, text};
 use crate::notebook::Slot;
 use crate::survey::Survey;
 
@@ -33,11 +29,8 @@ fn may_be_the_native_holder(survey: &Survey<'_>) -> PyResult<bool> {
         *someone_elses = held.map(|buffer| buffer.address).collect();
         return Ok(false);
     }
-    Ok(held
-        .filter(|buffer| !someone_elses.contains(&buffer.address))
-        .map(|buffer| buffer.bytes)
-        .sum::<u64>()
-        >= MIB)
+    let ours = held.filter(|buffer| !someone_elses.contains(&buffer.address));
+    Ok(ours.map(|buffer| buffer.bytes).sum::<u64>() >= MIB)
 }
 
 pub fn adopt(survey: &mut Survey<'_>) -> PyResult<()> {

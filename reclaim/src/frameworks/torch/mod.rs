@@ -11,13 +11,15 @@ mod segments;
 mod storage;
 mod walk;
 
-use api::Torch;
+use api::{Torch, started_cuda};
 use pyo3::prelude::*;
-use walk::inspect::{MODULE, OPTIMIZER, STORAGE, TENSOR};
+use walk::inspect::{
+    BASE, CUDA_GRAPH, DATA, FUNCTION, GRAD, GRAPH, HOOKS, MODULE, NODE, OPTIMIZER, STORAGE, TENSOR,
+    UNPACK_HOOK,
+};
 use walk::{cycles, deep_graphs, inspect};
 
-use crate::base::place::Place;
-use crate::base::registry::Provider;
+use crate::base::{Place, Provider};
 use crate::heap::{Heap, HolderId, Kind, Node};
 use crate::notebook::Slot;
 use crate::survey::{BoxedInspector, GraphCapture, HeapHooks, HolderHooks, Survey};
@@ -44,14 +46,12 @@ impl HeapHooks for PyTorch {
         corrections.extend(deep_graphs::corrections(heap));
         if !torch.traits.counts_native_owner {
             // One with a graph is left out, as the owner is then most likely a node that saved it.
-            let is_leaf = |tensor| heap.linked(tensor, &inspect::GRAPH).is_none();
+            let is_leaf = |tensor| heap.linked(tensor, &GRAPH).is_none();
             for tensor in
                 heap.all(TENSOR).filter(|&tensor| heap.reaches_buffer(tensor) && is_leaf(tensor))
             {
-                corrections.push((
-                    tensor,
-                    torch.use_count(heap.object(tensor))?.saturating_sub(1) as isize,
-                ));
+                let owners = torch.use_count(heap.object(tensor))?.saturating_sub(1);
+                corrections.push((tensor, owners as isize));
             }
         }
         Ok(corrections)
@@ -74,28 +74,19 @@ impl HolderHooks for PyTorch {
         cycles::cuts(survey)
     }
 
-    fn may_hide_holders(
-        &self,
-        survey: &Survey<'_>,
-        is_let_go: &dyn Fn(Node) -> bool,
-    ) -> PyResult<bool> {
+    fn may_hide_holders(&self, survey: &Survey<'_>, goes: &dyn Fn(Node) -> bool) -> PyResult<bool> {
         Ok(compile_caches::has_compiled(survey.heap.py())?
-            || cycles::suspects(&survey.heap).any(is_let_go))
+            || cycles::suspects(&survey.heap).any(goes))
     }
 
-    fn advise(
-        &self,
-        survey: &Survey<'_>,
-        holder: HolderId,
-        place: Place,
-    ) -> PyResult<Option<String>> {
-        advice::advise(survey, holder, place)
+    fn advise(&self, survey: &Survey<'_>, id: HolderId, place: Place) -> PyResult<Option<String>> {
+        advice::advise(survey, id, place)
     }
 }
 
 impl GraphCapture for PyTorch {
     fn has_captured_graph(&self, survey: &Survey<'_>) -> bool {
-        survey.heap.all(inspect::CUDA_GRAPH).next().is_some()
+        survey.heap.all(CUDA_GRAPH).next().is_some()
     }
 
     fn may_have_captured(&self, py: Python<'_>) -> bool {
@@ -110,7 +101,7 @@ impl GraphCapture for PyTorch {
 impl Startup for PyTorch {
     /// Torch does not say on which devices it has streams and handles.
     fn has_started_on(&self, py: Python<'_>, _gpu: u32) -> PyResult<bool> {
-        Ok(api::started_cuda(py)?.is_some())
+        Ok(started_cuda(py)?.is_some())
     }
 }
 

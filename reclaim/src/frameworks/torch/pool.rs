@@ -4,15 +4,12 @@ use pyo3::intern;
 use pyo3::prelude::*;
 
 use super::allocator::{self, Backend};
-use super::api::started_cuda;
-use super::{PyTorch, TORCH, compat, segments};
-use crate::base::error::split_fatal;
-use crate::base::modules::loaded;
-use crate::base::notes::Notes;
-use crate::base::place::{Amounts, Place};
+use super::{PyTorch, TORCH, compat, segments, started_cuda};
+use crate::base::{Amounts, Notes, Place, loaded, split_fatal};
 use crate::heap::Node;
+use crate::report::Item;
 use crate::survey::{FindHazards, Hazards, Survey};
-use crate::traits::{Gauge, Overhead, Pool, Usage};
+use crate::traits::{Gauge, Pool, Usage};
 
 register!(PyTorch as TORCH => Pool);
 
@@ -38,11 +35,8 @@ impl Pool for PyTorch {
         for device in 0..native.call_method0(intern!(py, compat::DEVICE_COUNT))?.extract()? {
             let stats = native.call_method1(intern!(py, compat::MEMORY_STATS), (device,))?;
             let read = |name: &str, count: &str| {
-                stats
-                    .get_item(name)?
-                    .get_item(intern!(py, "all"))?
-                    .get_item(count)?
-                    .extract::<u64>()
+                let all = stats.get_item(name)?.get_item(intern!(py, "all"))?;
+                all.get_item(count)?.extract::<u64>()
             };
             let (live_bytes, reserved_bytes) =
                 (read("allocated_bytes", "current")?, read("reserved_bytes", "current")?);
@@ -104,7 +98,7 @@ impl Pool for PyTorch {
         loaded(py, "torch")?.call_method0("clear_autocast_cache").map(drop)
     }
 
-    fn overhead(&self, survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
+    fn overhead(&self, survey: &Survey<'_>) -> PyResult<Vec<Item>> {
         segments::overhead(survey)
     }
 

@@ -5,11 +5,12 @@ use rustc_hash::FxHashMap;
 use vramreclaim_allocator::ledger;
 
 use super::allocator::{Backend, backend};
-use super::api::started_cuda;
-use crate::base::place::{Amounts, MIB, Place};
+use super::started_cuda;
+use crate::base::{Amounts, MIB, Place};
 use crate::heap::{Buffer, Node};
+use crate::report::Item;
 use crate::survey::{Hazards, Survey};
-use crate::traits::{Overhead, Usage};
+use crate::traits::Usage;
 
 /// Torch's defaults for cuBLAS (Hopper and later; earlier; deterministic mode) and cuBLASLt.
 const WORKSPACE_BYTES: [u64; 4] = [32 * MIB, 8 * MIB + 128 * 1024, 128 * 1024, MIB];
@@ -71,9 +72,10 @@ pub fn move_host_share(py: Python<'_>, usages: &mut Vec<Usage>) -> PyResult<()> 
         let Some(gpu) = usages.iter_mut().find(|usage| usage.place == place) else { continue };
         for block in &segment.blocks {
             let bytes = host_share(block.address, block.size);
-            let (from, to) = match block.is_allocated() {
-                true => (&mut gpu.live_bytes, &mut host.live_bytes),
-                false => (&mut gpu.cached_bytes, &mut host.cached_bytes),
+            let (from, to) = if block.is_allocated() {
+                (&mut gpu.live_bytes, &mut host.live_bytes)
+            } else {
+                (&mut gpu.cached_bytes, &mut host.cached_bytes)
             };
             (*from, *to) = (from.saturating_sub(bytes), *to + bytes);
         }
@@ -95,12 +97,7 @@ pub fn sparse(py: Python<'_>) -> PyResult<Vec<Segment>> {
         segment.total_size - segment.live_bytes()
             >= WORTH_COMPACTING_BYTES.max(segment.live_bytes())
     };
-    Ok(segments(py)?
-        .unwrap_or_default()
-        .into_iter()
-        .filter(is_ordinary)
-        .filter(is_sparse)
-        .collect())
+    Ok(segments(py)?.into_iter().flatten().filter(is_ordinary).filter(is_sparse).collect())
 }
 
 fn storages<'a>(survey: &'a Survey<'_>) -> impl Iterator<Item = (Node, Buffer)> + 'a {
@@ -125,24 +122,21 @@ impl Storages {
     }
 }
 
-pub fn overhead(survey: &Survey<'_>) -> PyResult<Vec<Overhead>> {
+pub fn overhead(survey: &Survey<'_>) -> PyResult<Vec<Item>> {
     let storages = Storages::of(survey);
     let (mut workspaces, mut padding) = (Amounts::default(), Amounts::default());
     for segment in segments(survey.heap.py())?.unwrap_or_default() {
         for block in segment.blocks.iter().filter(|block| block.is_allocated()) {
-            match storages.is_workspace(block) {
-                true => workspaces.add(Place::Gpu(segment.device), block.size),
-                false => padding.add(Place::Gpu(segment.device), block.size - block.requested_size),
+            if storages.is_workspace(block) {
+                workspaces.add(Place::Gpu(segment.device), block.size)
+            } else {
+                padding.add(Place::Gpu(segment.device), block.size - block.requested_size)
             }
         }
     }
-    let named = [("cuBLAS workspaces", workspaces), ("torch's rounding of blocks", padding)];
-    Ok(named
-        .iter()
-        .flat_map(|(name, amounts)| {
-            amounts.iter().map(|(place, bytes)| Overhead { place, name, bytes })
-        })
-        .collect())
+    let named = |name, (place, bytes)| Item::new(name, place, bytes);
+    let workspaces = workspaces.iter().map(|part| named("cuBLAS workspaces", part));
+    Ok(workspaces.chain(padding.iter().map(|it| named("torch's rounding of blocks", it))).collect())
 }
 
 pub fn forecast(survey: &Survey<'_>, is_freed: &dyn Fn(Node) -> bool) -> PyResult<Amounts> {

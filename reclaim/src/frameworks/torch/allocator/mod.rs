@@ -10,9 +10,7 @@ use vramreclaim_allocator::selection::Choice;
 
 use super::segments::segments as cached_segments;
 use super::{PyTorch, TORCH, compat};
-use crate::base::error::{ReclaimError, to_python};
-use crate::base::modules::imported;
-use crate::base::notes::Notes;
+use crate::base::{Notes, ReclaimError, imported, to_python};
 use crate::survey::FindHazards;
 use crate::traits::AllocatorHook;
 

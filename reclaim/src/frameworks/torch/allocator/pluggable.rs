@@ -7,7 +7,7 @@ use vramreclaim_allocator::cache::{Gauge, Stats};
 use vramreclaim_allocator::torch::exception::{self, Class};
 use vramreclaim_allocator::torch::exports::{self, Hooks};
 
-use crate::base::error::ReclaimError;
+use crate::base::ReclaimError;
 use crate::frameworks::torch::compat;
 
 #[derive(Clone, Copy)]
@@ -78,11 +78,8 @@ impl Answer {
     #[pyo3(signature = (*arguments))]
     fn __call__(&self, arguments: &Bound<'_, PyTuple>) -> PyResult<Py<PyAny>> {
         let py = arguments.py();
-        if !py
-            .import(compat::NATIVE_MODULE)?
-            .call_method0(compat::CURRENT_ALLOCATOR)?
-            .is(&self.allocator)
-        {
+        let current = py.import(compat::NATIVE_MODULE)?.call_method0(compat::CURRENT_ALLOCATOR)?;
+        if !current.is(&self.allocator) {
             return self.original.call1(py, arguments);
         }
         let (device,) = arguments.extract()?;

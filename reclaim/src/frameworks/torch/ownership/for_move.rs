@@ -7,8 +7,8 @@ use pyo3::types::PyType;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::models::{optimizer_state, other_models, owner};
-use crate::base::role::Role;
-use crate::frameworks::torch::walk::inspect::{DATA, FUNCTION, MODULE, NODE, OPTIMIZER};
+use crate::base::Role;
+use crate::frameworks::torch::{DATA, FUNCTION, MODULE, NODE, OPTIMIZER};
 use crate::heap::{HolderId, Node};
 use crate::survey::Survey;
 use crate::traits::Contents;
@@ -30,18 +30,13 @@ pub fn contents(
     let (reached, contained) =
         (heap.reach(starts(), is_inside), heap.reach(containers(), is_contained));
 
-    let models = heap
-        .all(MODULE)
-        .filter(|&node| contained.contains(node as usize))
-        .collect::<FxHashSet<_>>();
-    let in_other_models = match spares_other_models && !models.is_empty() {
-        true => other_models(survey, &models, named),
-        false => FxHashMap::default(),
+    let models = FxHashSet::from_iter(heap.all(MODULE).filter(|&it| contained[it as usize]));
+    let in_other_models = if spares_other_models && !models.is_empty() {
+        other_models(survey, &models, named)
+    } else {
+        FxHashMap::default()
     };
-    let shared = in_other_models
-        .iter()
-        .map(|(&storage, &model)| (storage, model))
-        .filter(|shared| contained.contains(shared.0 as usize));
+    let shared = in_other_models.iter().filter(|&(&storage, _)| contained[storage as usize]);
 
     // A shared parameter keeps its gradient and its optimizer state with it.
     let is_ours = |node| {
@@ -67,7 +62,7 @@ pub fn contents(
     let storages = buffers.filter(|&node| {
         ours.contains(node as usize) || state.contains(node as usize) || is_only_ours(node)
     });
-    let refusal = |(storage, model)| {
+    let refusal = |(&storage, &model)| {
         (storage, format!("{} shares it; name that too", owner(survey, model, named)))
     };
     Contents { buffers: storages.collect(), shared: shared.sorted().map(refusal).collect() }

@@ -10,8 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::keepers::{Released, kept_tensors};
 use super::models::{descendants, optimizer_state, other_models, storages, weights, with_inner};
-use crate::frameworks::torch::walk::inspect::{DATA, GRAD, MODULE};
-use crate::frameworks::torch::{TENSOR, Torch};
+use crate::frameworks::torch::{DATA, GRAD, MODULE, TENSOR, Torch};
 use crate::heap::{Heap, HolderId, Node};
 use crate::survey::Survey;
 
@@ -105,11 +104,9 @@ fn covers_the_others<'py>(
     }
     let mut solid = Vec::new();
     for &tensor in own {
-        solid.extend(
-            footprint(torch, heap.object(tensor))?
-                .filter(|(_, is_solid)| *is_solid)
-                .map(|(bytes, _)| bytes),
-        );
+        if let Some((bytes, true)) = footprint(torch, heap.object(tensor))? {
+            solid.push(bytes);
+        }
     }
     solid.sort_by_key(|bytes| bytes.start);
     let join = |a: Range<u64>, b: Range<u64>| {

@@ -8,12 +8,10 @@ use pyo3::types::{PyDict, PyList, PySet, PyTuple};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::models::parameter_groups;
-use crate::base::role::Role;
-use crate::frameworks::torch::TENSOR;
+use crate::base::Role;
 use crate::frameworks::torch::compat::{BUFFERS, PARAMETERS};
-use crate::frameworks::torch::walk::inspect::{FUNCTION, NODE, OPTIMIZER};
-use crate::heap::reflect::own_attribute;
-use crate::heap::{Heap, HolderId, Node, cpython};
+use crate::frameworks::torch::{FUNCTION, NODE, OPTIMIZER, TENSOR};
+use crate::heap::{Heap, HolderId, Node, cpython, own_attribute};
 use crate::notebook::is_installed;
 use crate::survey::Survey;
 
@@ -108,9 +106,7 @@ fn optimizer_parts(heap: &Heap<'_>) -> FxHashSet<Node> {
 }
 
 fn parameter_class(py: Python<'_>) -> Option<Bound<'_, pyo3::types::PyType>> {
-    own_attribute(crate::base::modules::imported(py, "torch.nn")?.as_any(), "Parameter")?
-        .cast_into()
-        .ok()
+    own_attribute(crate::base::imported(py, "torch.nn")?.as_any(), "Parameter")?.cast_into().ok()
 }
 
 fn is_container(object: &Bound<'_, PyAny>) -> bool {

@@ -5,12 +5,10 @@ use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::base::role::Role;
-use crate::frameworks::torch::TENSOR;
+use crate::base::Role;
 use crate::frameworks::torch::compat::{BUFFERS, PARAMETERS, SUBMODULES};
-use crate::frameworks::torch::walk::inspect::{DATA, MODULE, OPTIMIZER};
-use crate::heap::reflect::{own_attribute, text};
-use crate::heap::{Heap, HolderId, Node, cpython};
+use crate::frameworks::torch::{DATA, MODULE, OPTIMIZER, TENSOR};
+use crate::heap::{Heap, HolderId, Node, cpython, own_attribute, text};
 use crate::survey::{Holder, Survey};
 
 /// The holders that remain once the `leaving` variables and the hidden references are gone.
@@ -42,11 +40,8 @@ pub fn other_models(
     }
 
     let all_storages = |modules: &FxHashSet<Node>| -> FxHashSet<Node> {
-        modules
-            .iter()
-            .flat_map(|&module| weights(heap, module))
-            .flat_map(|tensor| storages(heap, tensor))
-            .collect()
+        let tensors = modules.iter().flat_map(|&module| weights(heap, module));
+        tensors.flat_map(|tensor| storages(heap, tensor)).collect()
     };
     let layers = descendants(heap, models.iter().flat_map(|&model| table(heap, model, SUBMODULES)));
     let ours = all_storages(&layers.union(models).copied().collect());
@@ -67,12 +62,8 @@ pub fn other_models(
 
 /// What to call a model that another shares weights with.
 pub fn owner<'a>(survey: &'a Survey<'_>, model: Node, named: &[HolderId]) -> &'a str {
-    let others = survey
-        .ownership
-        .holders(model)
-        .into_iter()
-        .filter(|id| !named.contains(id))
-        .map(|id| survey.holder(id));
+    let others = survey.ownership.holders(model).into_iter().filter(|id| !named.contains(id));
+    let others = others.map(|id| survey.holder(id));
     let owner = others
         .filter(|holder| holder.role != Role::Hidden)
         .min_by_key(|holder| !holder.nodes().contains(&model));
@@ -87,10 +78,7 @@ pub fn optimizer_state(
 ) -> Vec<Node> {
     let state = |optimizer| {
         let entries = optimizer_entries(heap, optimizer).into_iter();
-        entries
-            .filter(|entry| whole(optimizer) || chosen(entry.0))
-            .map(|entry| entry.2)
-            .collect_vec()
+        entries.filter(|it| whole(optimizer) || chosen(it.0)).map(|it| it.2).collect_vec()
     };
     heap.all(OPTIMIZER).flat_map(state).collect()
 }

@@ -8,7 +8,7 @@ use pyo3::types::{IntoPyDict, PyDict};
 use rustc_hash::FxHashMap;
 use vramreclaim_platform::host::pages;
 
-use crate::base::place::Place;
+use crate::base::Place;
 use crate::frameworks::torch::Torch;
 
 pub struct NewStorage<'py> {

@@ -5,9 +5,7 @@ use pyo3::prelude::*;
 
 use super::gate::Aliases;
 use super::mover::StorageMove;
-use crate::base::error::ReclaimError;
-use crate::base::place::{Amounts, Place};
-use crate::base::ram;
+use crate::base::{Amounts, Place, ReclaimError, ram};
 use crate::frameworks::torch::segments::{Segment, Storages};
 use crate::frameworks::torch::{TORCH, compat, segments};
 use crate::heap::Node;
@@ -38,9 +36,10 @@ impl Compactor for Compaction {
         let mut room = ram::now()?.room_bytes();
         for segment in segments::sparse(py)? {
             let origin = Place::Gpu(segment.device);
-            let checked = match segment.live_bytes() <= room {
-                true => check(&segment, &storages, &leaving)?,
-                false => Err("RAM is short".into()),
+            let checked = if segment.live_bytes() <= room {
+                check(&segment, &storages, &leaving)?
+            } else {
+                Err("RAM is short".into())
             };
             match checked {
                 Ok(survivors) => {
@@ -62,10 +61,9 @@ impl Compactor for Compaction {
             leaving.continue_from_copies()?;
             // Any Python code that ran here could raise a pending Ctrl-C, so the cache is emptied natively.
             let emptied = leaving.gate.torch.native.call_method0(compat::EMPTY_CACHE).map(drop);
-            leaving
-                .items()
-                .iter_mut()
-                .for_each(|item| item.destination = Destination::Allocated(item.origin));
+            for item in leaving.items() {
+                item.destination = Destination::Allocated(item.origin);
+            }
             offload::run(py, &mut [leaving], &OPTIONS).map(|_| emptied)
         };
         return_trip(&mut leaving).map_err(|error| {

@@ -10,11 +10,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use pyo3::intern;
 use pyo3::prelude::*;
 
-use crate::base::place::Place;
+use crate::base::Place;
 use crate::frameworks::torch::compat::{Feature, SelfTest, expect};
 use crate::frameworks::torch::{Torch, compat};
-use crate::offload::extent;
-use crate::offload::extent::Extent;
+use crate::offload::{Extent, extent};
 
 type Deleter = extern "C" fn(usize);
 

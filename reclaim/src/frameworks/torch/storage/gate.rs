@@ -12,13 +12,10 @@ use pyo3::prelude::*;
 use vramreclaim_platform::cuda::memory;
 
 use super::data_ptr::{Layout, Owner};
-use crate::base::place::{Offload, Place};
-use crate::frameworks::torch::api::started_cuda;
+use crate::base::{Offload, Place};
 use crate::frameworks::torch::walk::backward_watch;
-use crate::frameworks::torch::walk::inspect::{BASE, DATA, GRAD};
-use crate::frameworks::torch::{TENSOR, Torch, compat};
-use crate::heap::reflect::class_name;
-use crate::heap::{Backing, Buffer, Heap, Node, Residence};
+use crate::frameworks::torch::{BASE, DATA, GRAD, TENSOR, Torch, compat, started_cuda};
+use crate::heap::{Backing, Buffer, Heap, Node, Residence, class_name};
 use crate::notebook::Target;
 use crate::offload::Exclusive;
 use crate::survey::{Passed, Survey, ThreadReach};

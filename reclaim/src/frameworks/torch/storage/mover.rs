@@ -14,16 +14,16 @@ use super::gate::{Aliases, Gate, Operation};
 use super::origin::OriginMark;
 use super::parked_models;
 use super::rebind::{Rebinder, geometry};
-use crate::base::place::{Offload, Place};
+use crate::base::{Offload, Place};
 use crate::frameworks::torch::allocator::{Backend, backend};
 use crate::frameworks::torch::ownership::{for_move, models};
 use crate::frameworks::torch::{STORAGE, TENSOR, TORCH, compat};
 use crate::heap::{Buffer, HolderId, Kind, Node};
 use crate::notebook::Target;
-use crate::offload::disk::{DiskStore, Files};
-use crate::offload::extent::Extent;
-use crate::offload::offloaded::OffloadedBytes;
-use crate::offload::{Destination, Exclusive, MoveItem, Refusal, Selection, extent};
+use crate::offload::{
+    Destination, DiskStore, Exclusive, Extent, Files, MoveItem, OffloadedBytes, Refusal, Selection,
+    extent,
+};
 use crate::survey::Survey;
 use crate::traits::{Contents, Mover, Selected};
 

@@ -7,9 +7,9 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyString;
 
-use crate::base::place::{Offload, Place};
+use crate::base::{Offload, Place};
 use crate::heap::cpython;
-use crate::offload::offloaded::OffloadedBytes;
+use crate::offload::OffloadedBytes;
 
 static MARKS: AtomicUsize = AtomicUsize::new(0);
 

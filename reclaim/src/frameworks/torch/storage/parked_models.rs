@@ -8,13 +8,12 @@ use pyo3::types::{PyDict, PyWeakrefReference};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::origin::OriginMark;
-use crate::base::place::Place;
+use crate::base::Place;
 use crate::frameworks::torch::compat::SUBMODULES;
 use crate::frameworks::torch::ownership::models::{
     descendants, named_weights, optimizer_entries, parameter_groups, storages, table, weights,
 };
-use crate::frameworks::torch::walk::inspect::{GRAD, MODULE, OPTIMIZER};
-use crate::frameworks::torch::{TENSOR, Torch};
+use crate::frameworks::torch::{GRAD, MODULE, OPTIMIZER, TENSOR, Torch};
 use crate::heap::{Heap, Node};
 
 struct ParkedModel {

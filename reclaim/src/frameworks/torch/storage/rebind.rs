@@ -9,7 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict, PyTuple};
 use rustc_hash::FxHashMap;
 
-use crate::base::place::Place;
+use crate::base::Place;
 use crate::frameworks::torch::compat::{Feature, SelfTest, expect};
 use crate::frameworks::torch::{Torch, compat};
 

@@ -41,11 +41,8 @@ impl Releaser for StorageReleaser {
             (Vec::new(), Tombstones::new(&gate.torch, request.label)?);
         for storage in property.storages.iter().copied().chain(unnamed).unique() {
             let tensors = heap.parents(storage).iter();
-            let keepers = tensors
-                .filter_map(|tensor| property.kept.get(tensor))
-                .copied()
-                .unique()
-                .collect_vec();
+            let keepers = tensors.filter_map(|tensor| property.kept.get(tensor).copied());
+            let keepers = keepers.unique().collect_vec();
             taken.keepers.extend(keepers.iter().map(|&keeper| (storage, keeper)));
             // The holders of a model lose it even where the user keeps its values.
             if !keepers.is_empty() && !property.in_models.contains(&storage) {

@@ -4,10 +4,10 @@ use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
 
 use super::rebind::Rebinder;
-use crate::base::place::Place;
+use crate::base::Place;
 use crate::frameworks::torch::compat::{Feature, SelfTest, expect};
 use crate::frameworks::torch::{Torch, compat};
-use crate::heap::reflect::own_attribute;
+use crate::heap::own_attribute;
 
 /// No real tensor has this shape, so native code that gets past the tombstone fails too.
 const SHAPE: [usize; 7] = [0; 7];
@@ -104,10 +104,7 @@ impl<'a, 'py> Tombstones<'a, 'py> {
     pub fn forget_state(&self, optimizer: &Bound<'py, PyAny>) -> PyResult<()> {
         let state = own_attribute(optimizer, "state").and_then(|it| it.cast_into::<PyDict>().ok());
         let Some(state) = state else { return Ok(()) };
-        state
-            .keys()
-            .iter()
-            .filter(|key| key.get_type().is(&self.class))
-            .try_for_each(|key| state.del_item(key))
+        let mut released = state.keys().iter().filter(|key| key.get_type().is(&self.class));
+        released.try_for_each(|key| state.del_item(key))
     }
 }

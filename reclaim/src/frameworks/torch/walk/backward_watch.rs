@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 
 use crate::frameworks::torch::compat;
-use crate::heap::reflect::{Thread, function_name, stack, threads};
+use crate::heap::{Thread, function_name, stack, threads};
 
 /// In less time than this, no other thread can have taken the GIL, run and given it back.
 const TOO_BRIEF_FOR_A_SWITCH: Duration = Duration::from_micros(20);
@@ -44,10 +44,8 @@ pub fn is_backward_running(py: Python<'_>) -> PyResult<bool> {
 }
 
 pub fn another_thread_uses_torch(py: Python<'_>) -> PyResult<bool> {
-    let mut frames = threads(py)?
-        .into_iter()
-        .filter(|thread| !thread.is_ours)
-        .flat_map(|thread| stack(thread.innermost));
+    let others = threads(py)?.into_iter().filter(|thread| !thread.is_ours);
+    let mut frames = others.flat_map(|thread| stack(thread.innermost));
     Ok(frames.any(|frame| {
         frame.getattr("f_globals").and_then(|globals| globals.contains("torch")).unwrap_or(true)
     }))

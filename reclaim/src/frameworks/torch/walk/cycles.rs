@@ -6,9 +6,10 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use pyo3::types::PyFunction;
 
-use super::inspect::{BASE, FUNCTION, GRAD, GRAPH, HOOKS, NODE, UNPACK_HOOK};
-use crate::base::role::Role;
-use crate::frameworks::torch::{TENSOR, TORCH, Torch};
+use crate::base::Role;
+use crate::frameworks::torch::{
+    BASE, FUNCTION, GRAD, GRAPH, HOOKS, NODE, TENSOR, TORCH, Torch, UNPACK_HOOK,
+};
 use crate::heap::{Heap, Node};
 use crate::notebook::Slot;
 use crate::survey::Survey;
@@ -26,11 +27,8 @@ pub fn suspects<'a>(heap: &'a Heap<'_>) -> impl Iterator<Item = Node> + 'a {
 /// closure, so a function over the same cells, with one unseen reference for each use, is the other.
 pub fn pack_hooks(heap: &Heap<'_>) -> Vec<Node> {
     let nodes = heap.all(NODE).chain(heap.all(FUNCTION));
-    let uses = nodes
-        .flat_map(|node| heap.links(node))
-        .filter(|(_, link)| **link == UNPACK_HOOK)
-        .map(|(hook, _)| hook)
-        .counts();
+    let links = nodes.flat_map(|node| heap.links(node));
+    let uses = links.filter(|(_, link)| **link == UNPACK_HOOK).counts_by(|(hook, _)| hook);
     let leading_on = |node: Node| {
         heap.children(node).iter().copied().filter(|&child| heap.reaches_buffer(child))
     };
@@ -81,9 +79,12 @@ pub fn cuts<'py>(survey: &Survey<'py>) -> PyResult<Vec<Slot<'py>>> {
     }
     cuts.push(Slot::Call(Box::new(move || {
         let torch = Torch::new(py)?;
-        tensors.iter().try_for_each(|(tensor, has_graph)| match has_graph {
-            true => torch.call("detach_", (tensor,)).map(drop),
-            false => torch.set(tensor, "grad", py.None()),
+        tensors.iter().try_for_each(|(tensor, has_graph)| {
+            if *has_graph {
+                torch.call("detach_", (tensor,)).map(drop)
+            } else {
+                torch.set(tensor, "grad", py.None())
+            }
         })
     })));
     Ok(cuts)

@@ -13,10 +13,8 @@ use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use super::inspect::{FUNCTION, NODE};
-use crate::frameworks::torch::{Torch, compat};
-use crate::heap::reflect::Getter;
-use crate::heap::{Heap, Node, cpython};
+use crate::frameworks::torch::{FUNCTION, NODE, Torch, compat};
+use crate::heap::{Getter, Heap, Node, cpython};
 
 /// A walk that meets no more nodes than this leaves them as they are.
 const SAFE_NODES: usize = 4096;

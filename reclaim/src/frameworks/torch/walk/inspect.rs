@@ -11,13 +11,14 @@ use rustc_hash::FxHashMap;
 
 use super::backward_watch::{BackwardWatch, another_thread_uses_torch};
 use super::deep_graphs::DeepGraphs;
-use crate::base::modules::imported;
-use crate::base::place::{Offload, Place};
+use crate::base::{Offload, Place, imported};
 use crate::frameworks::torch::storage::data_ptr::{Layout, Owner};
 use crate::frameworks::torch::storage::origin::OriginMark;
 use crate::frameworks::torch::{Torch, compat};
-use crate::heap::reflect::{Getter, class_name, own_attribute, type_attribute};
-use crate::heap::{Buffer, Findings, Inspector, Kind, Link, Pattern, cpython};
+use crate::heap::{
+    Buffer, Findings, Getter, Inspector, Kind, Link, Pattern, class_name, cpython, own_attribute,
+    type_attribute,
+};
 
 pub const TENSOR: Kind = Kind { module: "torch", name: "tensor" };
 /// Torch keeps one Python object for each storage, so that object stands for the buffer.
@@ -80,14 +81,10 @@ impl<'py> Tensors<'py> {
             .and_then(|module| own_attribute(&module, compat::CHECKPOINT_FRAME));
         let in_some_versions =
             [(torch.native.getattr_opt("ScriptModule")?, SCRIPT), (checkpoint, CHECKPOINT)];
+        let present = in_some_versions.into_iter().filter_map(|(class, kind)| Some((class?, kind)));
+        let pattern = |(class, kind): (Bound<'py, PyAny>, _)| Ok((class.cast_into()?, kind));
         Ok(Self {
-            patterns: classes
-                .into_iter()
-                .chain(
-                    in_some_versions.into_iter().filter_map(|(class, kind)| Some((class?, kind))),
-                )
-                .map(|(class, kind)| Ok((class.cast_into()?, kind)))
-                .collect::<PyResult<_>>()?,
+            patterns: classes.into_iter().chain(present).map(pattern).collect::<PyResult<_>>()?,
             storage_device: Getter::new(&torch.storage, "device")?,
             saved_names: RefCell::default(),
             engine: BackwardWatch::default(),
@@ -169,18 +166,14 @@ impl<'py> Tensors<'py> {
         };
         // A wrapper subclass has a size but no memory.
         let address = self.torch.address(storage)?;
+        let ask = |method| self.torch.storage.call_method1(method, (storage,));
         if address != 0 {
             let mut buffer = Buffer::new(place, address, self.torch.storage_bytes(storage)? as u64);
             buffer.offload =
                 OriginMark::of(storage).and_then(|it| it.get().state_at(place, address));
             if buffer.offload == Some(Offload::Spilled) {
                 buffer.place = Place::Host;
-            } else if !self
-                .torch
-                .storage
-                .call_method1(intern!(py, "resizable"), (storage,))?
-                .is_truthy()?
-            {
+            } else if !ask(intern!(py, "resizable"))?.is_truthy()? {
                 // `torch.load` and `numpy()` also leave a storage that cannot be resized.
                 let owner =
                     self.layout.filter(|_| place == Place::Host).map(|it| it.owner(storage));
@@ -205,13 +198,8 @@ impl<'py> Tensors<'py> {
     /// Several Python objects may stand for one script module, so these edges prove no count.
     fn script(&self, module: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
         for table in ["ParameterDict", "BufferDict"] {
-            for entry in self
-                .torch
-                .native
-                .call_method1(table, (module,))?
-                .call_method0("items")?
-                .try_iter()?
-            {
+            let table = self.torch.native.call_method1(table, (module,))?;
+            for entry in table.call_method0("items")?.try_iter()? {
                 found.link(entry?.get_item(1)?, &PYTHON);
             }
         }
@@ -247,7 +235,7 @@ impl<'py> Tensors<'py> {
         self.deep_graphs.as_ref().map_or(Ok(()), |deep_graphs| deep_graphs.secure(node, &next))
     }
 
-    /// Reads a saved tensor cpython, because unpacking it would run hooks and recompute checkpoints.
+    /// Reads a saved tensor raw, because unpacking it would run hooks and recompute checkpoints.
     fn link_saved(&self, saved: Bound<'py, PyAny>, found: &mut Findings<'py>) {
         let py = saved.py();
         if let Ok(several) = saved.cast::<PyTuple>() {
@@ -269,19 +257,12 @@ impl<'py> Tensors<'py> {
     fn saved_names(&self, node: &Bound<'py, PyAny>) -> Rc<[Bound<'py, PyString>]> {
         let mut known = self.saved_names.borrow_mut();
         let names = known.entry(node.get_type_ptr().addr()).or_insert_with(|| {
-            let attributes = type_attribute(node.get_type().as_any(), "__dict__")
-                .and_then(|dict| dict.try_iter().ok());
-            let names = attributes
-                .into_iter()
-                .flatten()
-                .filter_map(|name| name.ok()?.cast_into::<PyString>().ok());
-            names
-                .filter(|name| {
-                    name.to_str().is_ok_and(|name| {
-                        name == "variable" || name.starts_with(compat::RAW_SAVED_PREFIX)
-                    })
-                })
-                .collect()
+            let attributes = type_attribute(node.get_type().as_any(), "__dict__");
+            let names = attributes.iter().flat_map(|dict| dict.try_iter()).flatten().flatten();
+            let holds =
+                |name: &str| name == "variable" || name.starts_with(compat::RAW_SAVED_PREFIX);
+            let names = names.filter_map(|name| name.cast_into::<PyString>().ok());
+            names.filter(|name| name.to_str().is_ok_and(holds)).collect()
         });
         Rc::clone(names)
     }
@@ -301,13 +282,8 @@ impl<'py> Inspector<'py> for Tensors<'py> {
         if self.strays_are_unsafe { &[TENSOR, STORAGE] } else { &[] }
     }
 
-    fn inspect(
-        &self,
-        kind: Kind,
-        object: &Bound<'py, PyAny>,
-        found: &mut Findings<'py>,
-    ) -> PyResult<()> {
-        match kind {
+    fn inspect(&self, object: &Bound<'py, PyAny>, found: &mut Findings<'py>) -> PyResult<()> {
+        match found.kind {
             TENSOR => self.tensor(object, found),
             STORAGE => self.storage(object, found),
             NODE => self.node(object, found),
