@@ -1,11 +1,14 @@
 import gc
 import os
+import signal
 
 import pytest
 from shells import Book
 
 # Asking CUDA itself whether there is a GPU would start it, and break the tests that fork.
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+# A shell starts a background job with Ctrl-C ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import simulated
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 NEEDS_GPU = "# Needs a GPU."
 
@@ -24,12 +24,15 @@ def test_a_pages_examples_run_as_one_notebook(book, page):
 
 @pytest.mark.parametrize("example", [e for page in PAGES for e in examples(page, True)], ids=len)
 def test_an_example_that_needs_a_gpu_runs_on_the_simulator(example):
-    printed = simulated.run_with_torch(f"""
+    simulated.run_with_torch(f"""
         from shells import Book
         with Book("cuda") as book:
-            print(book.run({example!r}), book["torch.empty(1, device='cuda').is_cuda"])
+            assert "UsageError" not in book.run({example!r})
+            values = torch.arange(MiB)
+            assert torch.equal(values.cuda().cpu(), values)
+            is_pluggable = torch.cuda.get_allocator_backend() == "pluggable"
+            assert is_pluggable == {"change_current_allocator" in example}
     """)
-    assert printed.endswith("True\n")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

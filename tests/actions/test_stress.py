@@ -9,6 +9,7 @@ import textwrap
 
 import pytest
 from shells import MiB
+from simulated import SUPPORT
 
 import reclaim
 
@@ -16,7 +17,9 @@ import reclaim
 def script(code):
     command = [sys.executable, "-X", "faulthandler", "-c", textwrap.dedent(code)]
     result = subprocess.run(command, capture_output=True, text=True, timeout=200)
-    assert (result.returncode, result.stderr) == (0, "")
+    # A busy machine is slow enough for a progress bar.
+    errors = [line for line in result.stderr.splitlines() if not line.startswith("Looking for")]
+    assert (result.returncode, "".join(errors).strip()) == (0, "")
     return result.stdout
 
 
@@ -208,7 +211,7 @@ def test_under_a_memory_cap_looking_stops_and_says_so():
 def test_free_all_works_with_no_room_left_for_a_walk(holder):
     script(f"""
         import resource, numpy, psutil, sys
-        sys.path.insert(0, {os.path.dirname(__file__)!r})
+        sys.path.insert(0, {str(SUPPORT)!r})
         from shells import Book
         with Book() as book:
             book.shell.display_formatter.formatters["text/plain"].enabled = False

@@ -8,7 +8,7 @@ kernels = pytest.importorskip("live_kernel", reason="needs the jupyter dependenc
 nbclient = pytest.importorskip("nbclient")
 nbformat = pytest.importorskip("nbformat")
 
-FOLDER = Path(__file__).resolve().parent.parent / "notebooks"
+FOLDER = Path(__file__).resolve().parents[2] / "notebooks"
 # What each notebook must show anywhere, and what more on a GPU.
 EXPECTED = {
     "recover_from_an_oom": (["%vram free would give back", "train_step(): ", "Freed"], ["NVML"]),

@@ -1,6 +1,6 @@
 """Measures what the extension costs: loading it, and what it adds to each cell.
 
-    python tests/benchmarks/extension.py [--kernel]
+    python benchmarks/extension.py [--kernel]
 
 Cells run in an IPython shell in this process or, with --kernel, in a real ipykernel, where the time
 is the round trip. Torch is imported first and, with a GPU, has tensors on it while cells are timed.
@@ -22,7 +22,7 @@ from statistics import median
 from IPython.core.interactiveshell import InteractiveShell
 from traitlets.config import Config
 
-sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 
 LOADS, ROUNDS, CELLS = 7, 15, 40
 CUDA_ERROR_NOT_INITIALIZED = 3

@@ -5,6 +5,7 @@ import io
 import pickle
 
 import pytest
+import simulated
 import torch
 from shells import MiB
 
@@ -217,11 +218,16 @@ def test_a_model_that_keeps_its_checkpointed_output_goes_whole(book, device):
 
 
 @pytest.mark.parametrize("target", ["block()", "{'k': [block(), watch(nn.Linear(9, 9))]}"])
-def test_the_object_itself_is_freed_before_the_call_returns(book, target):
-    book.run(f"thing = alias = {target}")
-    book.run("report = reclaim.release(thing)")
-    assert book.alive() == 0 and book["report.skipped"] == [] and "alias" not in book
-    assert book["report.dropped[0].bytes"] >= 4 * MiB
+def test_the_object_itself_is_freed_before_the_call_returns(target):
+    # In a process of its own, as pytest-xdist has a thread that could be using the object.
+    simulated.run(f"""
+        from shells import Book
+        with Book() as book:
+            book.run("thing = alias = {target}")
+            book.run("report = reclaim.release(thing)")
+            assert book.alive() == 0 and book["report.skipped"] == [] and "alias" not in book
+            assert book["report.dropped[0].bytes"] >= 4 * MiB
+    """)
 
 
 def test_a_slice_does_not_take_its_tensor_with_it(book, device):

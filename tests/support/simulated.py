@@ -32,7 +32,7 @@ NOT_READY = 600
 ASSERT = 710
 UNKNOWN = 999
 
-TESTS = Path(__file__).resolve().parent
+SUPPORT = Path(__file__).resolve().parent
 LIBRARY_NAMES = ("libcuda.so", "libcuda.so.1", "libnvidia-ml.so.1")
 PRELUDE = "from simulated import *; sim = Simulator(); "
 
@@ -41,7 +41,7 @@ PRELUDE = "from simulated import *; sim = Simulator(); "
 def driver_folder():
     """Builds the simulator, and returns a folder that holds it under the driver's names."""
     build = ["cargo", "build", "-q", "-p", "vramreclaim-simulator", "--message-format=json"]
-    messages = map(json.loads, subprocess.check_output(build, cwd=TESTS).splitlines())
+    messages = map(json.loads, subprocess.check_output(build, cwd=SUPPORT).splitlines())
     *_, library = (message["filenames"][0] for message in messages if "filenames" in message)
     folder = tempfile.TemporaryDirectory(prefix="simulated-driver-")
     for name in LIBRARY_NAMES:
@@ -56,7 +56,7 @@ def environment(**variables):
     return {
         **inherited,
         "LD_LIBRARY_PATH": driver_folder().name,
-        "PYTHONPATH": os.pathsep.join([str(TESTS), *filter(None, sys.path)]),
+        "PYTHONPATH": os.pathsep.join([str(SUPPORT), *filter(None, sys.path)]),
         **variables,
     }
 

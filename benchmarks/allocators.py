@@ -1,7 +1,7 @@
 """Measures the allocator variants, each beside its baseline.
 
-    python tests/benchmarks/allocators.py pairs tensors step llama
-    python tests/benchmarks/allocators.py traces --traces FOLDER [--simulated]
+    python benchmarks/allocators.py pairs tensors step llama
+    python benchmarks/allocators.py traces --traces FOLDER [--simulated]
 
 A process has one allocator for life, so every measurement runs in a new one. `pairs` and `tensors`
 need nvcc. A trace is an xz-compressed CSV with the columns op (alloc or free), id and bytes.
@@ -212,7 +212,7 @@ def replay(paths, name, is_simulated):
 def traces(options):
     paths = sorted(options.traces.glob("*.csv.xz"))
     if options.simulated:
-        sys.path.append(str(HERE.parent))
+        sys.path.append(str(HERE.parent / "tests/support"))
         import simulated
 
         os.environ.update(simulated.torch_environment())

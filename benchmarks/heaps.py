@@ -1,6 +1,6 @@
 """Measures the walk's time and memory on large heaps, each in a process of its own.
 
-python tests/benchmarks/heaps.py
+python benchmarks/heaps.py
 """
 
 import gc
@@ -12,7 +12,7 @@ from timing import apart, race_the_walk
 
 import reclaim
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from shells import Book  # noqa: E402
 
 LISTS = "it = [[n] for n in range(N)] + [block()]"

@@ -1,6 +1,6 @@
 """Measures every public function, through Python and through its magic, beside its baseline.
 
-    python tests/benchmarks/core.py [free] [moves] [spill] [others] [pretrained] [untrained]
+    python benchmarks/core.py [free] [moves] [spill] [others] [pretrained] [untrained]
 
 `moves` and `spill` need a GPU. `pretrained` downloads three models, and `untrained` builds the same
 three with random weights. Each part runs in an IPython shell in a process of its own.
@@ -19,7 +19,7 @@ from timing import race, race_the_walk, seconds, show
 
 import reclaim
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
 from shells import Book  # noqa: E402
 
 HAS_GPU = torch.cuda.is_available()

@@ -106,6 +106,6 @@ def test_moves_under_valgrind(tmp_path):
 def test_under_compute_sanitizer(code):
     # Asking the driver about an address that it does not know counts as an API error.
     command = ["compute-sanitizer", "--error-exitcode=9", "--report-api-errors=no"]
-    paths = os.pathsep.join([str(simulated.TESTS), *sys.path])
+    paths = os.pathsep.join(sys.path)
     environment = os.environ | {"PYTHONPATH": paths, "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     assert subprocess.call([*command, sys.executable, "-c", code], env=environment) == 0

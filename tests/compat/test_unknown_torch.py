@@ -5,7 +5,7 @@ from pathlib import Path
 
 import simulated
 
-COMPAT = next((Path(__file__).parents[1] / "reclaim/src").rglob("torch/compat.rs")).read_text()
+COMPAT = (Path(__file__).parents[2] / "reclaim/src/frameworks/torch/compat.rs").read_text()
 NAMES = [
     (owner, name)
     for owner, entries in re.findall(r'^    "([\w.]*)" \{(.*?)\}', COMPAT, re.DOTALL | re.MULTILINE)

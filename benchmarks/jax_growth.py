@@ -1,7 +1,7 @@
 """What ``allow_growth()`` costs JAX, and what it gives back. Needs a GPU with nothing else on it.
 
-python tests/benchmarks/jax_growth.py default
-python tests/benchmarks/jax_growth.py growth
+python benchmarks/jax_growth.py default
+python benchmarks/jax_growth.py growth
 """
 
 import argparse
