@@ -1,9 +1,5 @@
 //! One file or folder for each framework. Each registers the traits that it implements.
 
-// Compiled with the tests, so that the example in the docs stays true.
-#[cfg(test)]
-#[path = "../../../examples/acme.rs"]
-mod acme;
 mod arrow;
 mod cupy;
 mod jax;
@@ -12,4 +8,6 @@ mod numba;
 mod numpy;
 mod pandas;
 mod tensorflow;
+#[cfg(test)]
+mod tests;
 pub mod torch;

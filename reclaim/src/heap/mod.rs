@@ -10,6 +10,8 @@ mod ownership;
 mod path;
 mod reflect;
 mod residence;
+#[cfg(test)]
+mod tests;
 mod traverse;
 mod tree;
 mod walk;

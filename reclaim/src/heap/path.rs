@@ -225,7 +225,7 @@ fn step<'py>(
     } else if parent.is_instance_of::<PyFunction>() {
         let holds = |name: &&str| parent.getattr(*name).is_ok_and(|value| value.is(child));
         let name = ["__closure__", "__defaults__", "__kwdefaults__"].into_iter().find(holds);
-name.map(|name| Step::Attribute(name.into()))
+        name.map(|name| Step::Attribute(name.into()))
     } else {
         let name = cpython::instance_dict(parent).and_then(|dict| text(&key_in(&dict)?));
         name.or_else(|| slot_name(parent, child)).map(Step::Attribute)

@@ -8,6 +8,8 @@ mod mapped_host;
 pub mod offloaded;
 pub mod overlay;
 mod packing;
+#[cfg(test)]
+mod tests;
 
 use std::ops::ControlFlow;
 use std::path::Path;

@@ -6,6 +6,8 @@
 mod holder_snapshot;
 mod log;
 mod sample;
+#[cfg(test)]
+mod tests;
 
 use holder_snapshot::HolderSnapshot;
 use log::{Identity, Log, first_line};

@@ -92,7 +92,7 @@ fn variables_of<'py>(function: &Bound<'py, PyAny>) -> PyResult<Vec<(String, Boun
     let (code, mut found) = (function.getattr("__code__")?, Vec::new());
     let globals = function.getattr("__globals__")?.cast_into::<PyDict>()?;
     if is_installed(function.py(), &module_name(&globals)) {
-        // A library's decorator, such as `torch.no_grad()`, may wrap a function of the user's.
+        // A library's decorator such as `no_grad()` may wrap a function of the user's.
         let wrapped = function.getattr_opt("__wrapped__")?;
         return Ok(wrapped.map(|inner| ("the function".into(), inner)).into_iter().collect());
     }
