@@ -76,7 +76,7 @@ def test_no_write_is_lost_to_a_thread_that_no_name_gives_away(book, device, sour
         except reclaim.ReclaimError as error:
             assert "another thread" in str(error)
     book.run("stop.set()\nworker.join()")
-    assert moves == 4 and book["float(data[-1]) == writes[0] > 0"]
+    assert moves == 4 and book["float(data[-1])"] == book["writes[0]"] > 0
 
 
 def test_a_release_never_frees_memory_under_a_running_operator(book):

@@ -83,11 +83,13 @@ impl Pluggable {
         Self { variant, caches: OnceLock::new() }
     }
 
+    #[inline(always)]
     pub fn allocate(&self, bytes: usize, device: DeviceId, stream: StreamHandle) -> Result<usize> {
         self.cache(device)?.allocate(bytes, stream)
     }
 
     /// Ignores an address that is not ours, and finds one of ours on any device.
+    #[inline(always)]
     pub fn free(&self, address: usize, device: DeviceId, stream: StreamHandle) -> Result<()> {
         let caches = self.started()?;
         for cache in caches.get(device as usize).into_iter().chain(caches) {
@@ -130,11 +132,13 @@ impl Pluggable {
         Ok(())
     }
 
+    #[inline(always)]
     fn started(&self) -> Result<&[Shared]> {
         require_parent()?;
         Ok(self.caches.get().map_or(&[], Vec::as_slice))
     }
 
+    #[inline(always)]
     pub(super) fn cache(&self, device: DeviceId) -> Result<MutexGuard<'_, Cache<Device>>> {
         let caches = match self.started()? {
             [] => self.start()?,
