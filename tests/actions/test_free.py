@@ -192,9 +192,9 @@ def test_what_native_code_also_holds_is_listed_as_held_and_not_as_dropped(book):
 
 def test_what_goes_as_a_side_effect_is_not_listed_as_held(book):
     book.run("import weakref\nfeatures = weakref.WeakKeyDictionary()\nnn.Linear(999, 999)")
-    book.run("features[_] = block(8)")
+    book.run("features[_] = torch.ones(2 << 20)")
     report = reclaim.free_all()
-    assert book.alive() == 0 and "features" not in [row.name for row in report.held]
+    assert book["len(features)"] == 0 and "features" not in [row.name for row in report.held]
 
 
 @pytest.mark.parametrize(

@@ -90,6 +90,6 @@ def test_an_inaccessible_range_faults(remap):
 def test_the_platforms_own_mappings_can_page():
     command = ["cargo", "test", "-q", "-p", "vramreclaim-platform", "--test", "vmm", "--"]
     output = subprocess.check_output(
-        [*command, "--ignored"], cwd=simulated.TESTS, env=simulated.environment(), text=True
+        [*command, "--ignored"], cwd=simulated.SUPPORT, env=simulated.environment(), text=True
     )
     assert "1 passed" in output
