@@ -22,6 +22,8 @@ pub enum Error {
     Unsupported(&'static str),
     #[error("there is no GPU {}", *.0 as i32)]
     NoSuchDevice(DeviceId),
+    #[error("memory was allocated or freed while its move was being planned")]
+    PagesChanged,
     #[error("the size is negative")]
     NegativeSize,
     #[error("CUDA cannot be used in a forked process: use the 'spawn' start method")]
@@ -45,7 +47,7 @@ impl Error {
             Self::Unsupported(_) => Code::NOT_SUPPORTED,
             Self::NoSuchDevice(_) => Code::INVALID_DEVICE,
             Self::NegativeSize => Code::INVALID_VALUE,
-            Self::Panicked => Code::UNKNOWN,
+            Self::PagesChanged | Self::Panicked => Code::UNKNOWN,
         };
         code.0
     }

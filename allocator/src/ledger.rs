@@ -10,7 +10,7 @@ use vramreclaim_platform::cuda::{self, Context, DeviceId};
 use crate::backing::{Backing, Segment};
 use crate::error::require_parent;
 use crate::request::{Request, SegmentRequest, Usage};
-use crate::{Error, Result, Variant, policy};
+use crate::{Error, Result, Variant, pager, policy};
 
 /// Who asked for a segment.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -52,15 +52,15 @@ pub(crate) fn allocate(backing: &dyn Backing, owner: Owner, request: Request) ->
     let _turn = ONE_AT_A_TIME.lock()?;
 
     let held = usage(|owner| owner != Owner::Offload)?;
-    let here = held.get(&device).copied().unwrap_or_default();
-    let counted = here.vram_bytes + here.managed_bytes;
+    let vram_held = vram_in(&held, device);
     let segment = backing.take(SegmentRequest {
         context: &Context::enter_or_create(device)?,
         bytes: bytes.ok_or(Error::DeviceFull)?,
         vram_share: 0,
         is_last_try,
         vram_limit,
-        vram_allowance: vram_limit.map_or(usize::MAX, |limit| limit.saturating_sub(counted)),
+        vram_allowance: vram_limit.map_or(usize::MAX, |limit| limit.saturating_sub(vram_held)),
+        vram_held,
         held: &held,
         pinned_bytes: host_bytes(),
     })?;
@@ -71,6 +71,17 @@ pub(crate) fn allocate(backing: &dyn Backing, owner: Owner, request: Request) ->
     ledger.retain(|start, entry| entry.owner != Owner::Foreign || !range.contains(start));
     ledger.insert(address, Entry { device, owner, segment });
     Ok(address)
+}
+
+fn vram_in(held: &BTreeMap<DeviceId, Usage>, device: DeviceId) -> usize {
+    held.get(&device).map_or(0, |usage| usage.vram_bytes + usage.managed_bytes)
+}
+
+/// The VRAM that segments may still take under `limit`, and the most that they could take in all.
+pub fn vram_room(device: DeviceId, limit: Option<usize>) -> Result<(usize, usize)> {
+    let held = vram_in(&usage(|owner| owner != Owner::Offload)?, device);
+    let allowance = limit.map_or(usize::MAX, |limit| limit.saturating_sub(held));
+    policy::vram_room(&Context::enter_existing(device)?, limit, allowance)
 }
 
 /// Waits for the device, as `cudaFree` does, and frees the segment at `address`. Returns whether
@@ -97,28 +108,20 @@ pub fn set_foreign(held: impl Iterator<Item = (DeviceId, Range<usize>)>) -> Resu
 pub fn usage(counts: impl Fn(Owner) -> bool) -> Result<BTreeMap<DeviceId, Usage>> {
     let mut usage = BTreeMap::<DeviceId, Usage>::new();
     for entry in ledger()?.values().filter(|entry| counts(entry.owner)) {
-        *usage.entry(entry.device).or_default() += entry.segment.usage;
+        *usage.entry(entry.device).or_default() += entry.segment.residency(0..usize::MAX);
     }
     Ok(usage)
 }
 
-/// The host memory of all segments.
+/// The host memory of all segments, and of the pager's pool.
 pub fn host_bytes() -> usize {
-    usage(|_| true).unwrap_or_default().values().map(|usage| usage.host_bytes).sum()
+    let segments = usage(|_| true).unwrap_or_default();
+    segments.values().map(|usage| usage.host_bytes).sum::<usize>() + pager::pooled_bytes()
 }
 
 /// Where the bytes of a range are, in the segment in which it starts. Other memory is in no count.
 pub fn residency(range: Range<usize>) -> Usage {
     let Ok(ledger) = ledger() else { return Usage::default() };
-    let Some((&start, entry)) = ledger.range(..=range.start).next_back() else {
-        return Usage::default();
-    };
-    let Usage { vram_bytes, host_bytes, managed_bytes } = entry.segment.usage;
-    let overlap =
-        |from: usize, bytes| range.end.min(from + bytes).saturating_sub(range.start.max(from));
-    Usage {
-        vram_bytes: overlap(start, vram_bytes),
-        host_bytes: overlap(start + vram_bytes, host_bytes),
-        managed_bytes: overlap(start, managed_bytes),
-    }
+    let entry = ledger.range(..=range.start).next_back();
+    entry.map(|(_, entry)| entry.segment.residency(range)).unwrap_or_default()
 }

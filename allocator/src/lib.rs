@@ -8,6 +8,7 @@ mod backing;
 pub mod cache;
 mod error;
 pub mod ledger;
+pub mod pager;
 mod policy;
 mod request;
 pub mod selection;
@@ -15,5 +16,6 @@ pub mod torch;
 mod variant;
 
 pub use error::{Error, Result, contain_panics};
+pub use policy::{EVICTOR, Shortage};
 pub use request::Usage;
 pub use variant::Variant;

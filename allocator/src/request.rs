@@ -27,6 +27,8 @@ pub struct SegmentRequest<'a> {
     pub vram_limit: Option<usize>,
     /// How much more VRAM that limit allows.
     pub vram_allowance: usize,
+    /// What counts towards that limit.
+    pub vram_held: usize,
     /// What caches hold already.
     pub held: &'a BTreeMap<DeviceId, Usage>,
     /// All the host memory in the ledger.

@@ -8,11 +8,18 @@ use vramreclaim_platform::cuda::DeviceId;
 use crate::error::require_parent;
 use crate::ledger::{self, Owner};
 use crate::request::Request;
-use crate::{Result, Variant};
+use crate::{Result, Variant, policy};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    Variant(Variant),
+    /// Segments that the [`pager`](crate::pager) can move.
+    Pages,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub struct Choice {
-    pub variant: Variant,
+    pub source: Source,
     pub vram_limit: Option<usize>,
 }
 
@@ -38,6 +45,10 @@ pub fn allocate(choice: Choice, device: DeviceId, bytes: usize, retries: bool) -
     }
     let is_last_try = REFUSED.take() == Some((device, bytes)) || !retries;
     let request = Request { device, bytes, is_last_try, vram_limit: choice.vram_limit };
-    ledger::allocate(choice.variant.stack(), Owner::Framework, request)
+    let backing = match choice.source {
+        Source::Variant(variant) => variant.stack(),
+        Source::Pages => policy::PAGED,
+    };
+    ledger::allocate(backing, Owner::Framework, request)
         .inspect_err(|_| REFUSED.set((!is_last_try).then_some((device, bytes))))
 }

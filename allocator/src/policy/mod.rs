@@ -1,17 +1,20 @@
 //! Policies, each a wrapper over upstream backings, and the stack of them that each variant is.
 
+mod evict;
 mod fallback;
 mod limits;
 mod managed_budget;
 mod spill;
 
+use evict::Evict;
+pub use evict::{EVICTOR, Shortage, vram_room};
 use fallback::{IfPeerAccess, OrHost};
 use limits::{HostBudget, VramLimit};
 use managed_budget::ManagedBudget;
 use spill::Spill;
 use vramreclaim_platform::cuda::device;
 
-use crate::backing::{Backing, Managed, Mapped, Pinned, Pooled, Segment, Vram};
+use crate::backing::{Backing, Managed, Mapped, Paged, Pinned, Pooled, Segment, Vram};
 use crate::request::SegmentRequest;
 use crate::{Error, Result, Variant};
 
@@ -20,6 +23,8 @@ pub const HOST: &dyn Backing = &IfPeerAccess {
     then: OrHost { first: HostBudget(Mapped), host: HostBudget(Pinned) },
     otherwise: HostBudget(Pinned),
 };
+
+pub const PAGED: &dyn Backing = &Evict(Paged);
 
 impl Variant {
     pub(crate) fn stack(self) -> &'static dyn Backing {

@@ -33,7 +33,7 @@ impl<B: Backing> Backing for Spill<B> {
 }
 
 /// Left to cuBLAS, cuDNN and kernel loading, which cannot spill.
-fn native_reserve(total_vram: usize) -> usize {
+pub fn native_reserve(total_vram: usize) -> usize {
     (total_vram / 16).min(512 << 20)
 }
 

@@ -15,6 +15,8 @@ pub struct Capabilities {
     /// Whether managed memory is paged on demand.
     pub managed_paging: bool,
     pub memory_pools: bool,
+    /// Whether VMM memory can be handed to another process as a file descriptor.
+    pub exportable_memory: bool,
     /// The other devices that can address this one's memory.
     pub peers: Vec<DeviceId>,
     /// Whether all can. To the rest, `cudaMemcpyAsync` cannot copy pool or VMM memory.
@@ -69,6 +71,11 @@ pub fn capabilities() -> Result<&'static [Capabilities]> {
     Ok(PROBED.get_or_init(|| probed))
 }
 
+/// Whether every GPU can address every other's memory.
+pub fn all_are_peers() -> bool {
+    capabilities().is_ok_and(|gpus| gpus.iter().all(|gpu| gpu.full_peer_access))
+}
+
 fn probe(own: sys::CUdevice, all: &[sys::CUdevice]) -> Result<Capabilities> {
     let has = |attribute| {
         let mut value = 0;
@@ -88,6 +95,7 @@ fn probe(own: sys::CUdevice, all: &[sys::CUdevice]) -> Result<Capabilities> {
         unified_addressing: has(CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING)?,
         managed_paging: has(CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS)?,
         memory_pools: has(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)?,
+        exportable_memory: has(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)?,
         full_peer_access: peers.len() + 1 == all.len(),
         peers,
     })

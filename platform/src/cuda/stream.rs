@@ -8,6 +8,7 @@ use cudarc::driver::sys::{self, CUstreamCaptureStatus::*};
 use scopeguard::ScopeGuard;
 
 use super::loader::cuda;
+use super::vmm::Mapping;
 use super::{Code, Context, Error, Guard, Result};
 
 /// A `CUstream`, which may be the caller's own, and is trusted as the driver trusts it.
@@ -34,6 +35,13 @@ impl Stream {
         Ok(Self { handle, _guard: Some(Guard::new(context, destroy)) })
     }
 
+    /// Queues a copy. Both mappings must stay until it is done.
+    pub fn copy(&self, to: &Mapping, from: &Mapping) -> Result<()> {
+        let bytes = to.bytes.min(from.bytes);
+        // SAFETY: both ranges are mapped for the device alone, so no Rust memory is touched.
+        unsafe { cuda!(cuMemcpyAsync(to.address, from.address, bytes, self.handle as _)) }
+    }
+
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the stream lives as long as `self`.
         unsafe { cuda!(cuStreamSynchronize(self.handle as _)) }
@@ -54,6 +62,11 @@ impl Event {
             let event = Self(scopeguard::guard(handle as usize, destroy));
             cuda!(cuEventRecord(handle, stream as _)).map(|()| event)
         }
+    }
+
+    pub fn wait(&self) -> Result<()> {
+        // SAFETY: the event lives as long as `self`.
+        unsafe { cuda!(cuEventSynchronize(*self.0 as _)) }
     }
 
     pub fn has_passed(&self, _: &Context) -> bool {

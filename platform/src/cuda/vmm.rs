@@ -34,13 +34,15 @@ impl AddressRange {
 /// Bytes that have no address of their own. The driver keeps them until they are unmapped too.
 pub struct PhysicalMemory {
     handle: u64,
-    bytes: usize,
+    pub bytes: usize,
     _guard: Guard,
 }
 
 impl PhysicalMemory {
     pub fn new(context: &Context, location: Location, bytes: usize) -> Result<Self> {
         let host_node = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
+        let is_exportable =
+            location == Location::Device && context.capabilities()?.exportable_memory;
         let location = match location {
             Location::Device => on_device(context.device()),
             Location::Host => sys::CUmemLocation { type_: host_node, id: 0 },
@@ -48,7 +50,11 @@ impl PhysicalMemory {
         let (mut handle, type_) = (0, sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED);
         // SAFETY: zero is valid for every property, and the guard alone owns the handle.
         unsafe {
-            let properties = sys::CUmemAllocationProp { type_, location, ..std::mem::zeroed() };
+            let mut properties = sys::CUmemAllocationProp { type_, location, ..std::mem::zeroed() };
+            if is_exportable {
+                properties.requestedHandleTypes =
+                    sys::CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+            }
             cuda!(cuMemCreate(&mut handle, bytes, &properties, 0))?;
             let _guard = Guard::new(context, move || cuda!(cuMemRelease(handle)));
             Ok(Self { handle, bytes, _guard })
@@ -59,7 +65,11 @@ impl PhysicalMemory {
 /// The whole of a [`PhysicalMemory`] at one address. The same memory can be mapped at several.
 ///
 /// Unmapping does not wait: the device must have finished with these addresses.
-pub struct Mapping(Guard);
+pub struct Mapping {
+    pub(super) address: u64,
+    pub(super) bytes: usize,
+    guard: Guard,
+}
 
 impl Mapping {
     /// Maps `memory` at `offset` in `range`, for the context's device and its peers.
@@ -82,13 +92,18 @@ impl Mapping {
             cuda!(cuMemMap(address, bytes, 0, memory.handle, 0))?;
             // The closure owns `range`, which keeps it reserved.
             let unmap = move || cuda!(cuMemUnmap((range.start + offset) as u64, bytes));
-            let mapping = Self(Guard::new(context, unmap));
+            let mapping = Self { address, bytes, guard: Guard::new(context, unmap) };
             cuda!(cuMemSetAccess(address, bytes, access.as_ptr(), access.len())).map(|()| mapping)
         }
     }
 
+    /// Maps `memory` at addresses of its own.
+    pub fn anywhere(context: &Context, memory: &PhysicalMemory) -> Result<Self> {
+        Self::new(context, &AddressRange::reserve(context, memory.bytes)?, 0, memory)
+    }
+
     /// Unmaps now, for a caller that must know the outcome. After a failure it is still mapped.
     pub fn unmap(&mut self) -> Result<()> {
-        self.0.release()
+        self.guard.release()
     }
 }

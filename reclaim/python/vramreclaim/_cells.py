@@ -12,8 +12,20 @@ from reclaim import Report, _core
 
 
 def run_in_scope(shell: Any, cell: str, keep: list[str] | None) -> Report | None:
-    """Runs ``cell`` among the user's names. A last expression is displayed, but not kept in
-    ``Out``, where it would hold the memory that the scope is about to free."""
+    parts = compile_cell(shell, cell, "scope")
+    with _core.cell_scope(keep, parts) as block:
+        run(shell, cell, parts)
+    return block.report
+
+
+def run_fitted(shell: Any, cell: str, vram_limit: str | None) -> None:
+    parts = compile_cell(shell, cell, "fit")
+    with _core.fit(vram_limit):
+        run(shell, cell, parts)
+
+
+def compile_cell(shell: Any, cell: str, function: str) -> list[CodeType]:
+    """The cell's statements, and its last expression. ``function`` is the magic's counterpart."""
     source = shell.transform_cell(cell)
     filename = shell.compile.cache(source)
     module = shell.transform_ast(shell.compile.ast_parse(source, filename))
@@ -23,18 +35,20 @@ def run_in_scope(shell: Any, cell: str, keep: list[str] | None) -> Report | None
             code: CodeType = shell.compile(tree, filename, mode)
         if code.co_flags & inspect.CO_COROUTINE:
             raise UsageError(
-                "a cell magic cannot await. Indent the cell under `with reclaim.scope():` instead"
+                f"a cell magic cannot await. Indent it under `with reclaim.{function}():` instead"
             )
         return code
 
     last: ast.expr = ast.Constant(None, lineno=1, col_offset=0)
     if module.body and isinstance(module.body[-1], ast.Expr):
         last = module.body.pop().value
-    statements, expression = compiled(module, "exec"), compiled(ast.Expression(last), "eval")
-    with _core.cell_scope(keep, [statements, expression]) as block:
-        exec(statements, shell.user_global_ns, shell.user_ns)
-        value = eval(expression, shell.user_global_ns, shell.user_ns)
-        if value is not None and not source.rstrip().endswith(";"):
-            display(value)  # type: ignore[no-untyped-call]
-        del value
-    return block.report
+    return [compiled(module, "exec"), compiled(ast.Expression(last), "eval")]
+
+
+def run(shell: Any, cell: str, parts: list[CodeType]) -> None:
+    """A last expression is displayed, but not kept in ``Out``, where it would hold memory."""
+    statements, expression = parts
+    exec(statements, shell.user_global_ns, shell.user_ns)
+    value = eval(expression, shell.user_global_ns, shell.user_ns)
+    if value is not None and not cell.rstrip().endswith(";"):
+        display(value)  # type: ignore[no-untyped-call]

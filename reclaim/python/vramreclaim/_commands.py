@@ -1,16 +1,21 @@
 """The subcommands of ``%vram``, in the order that the help lists them."""
 
+from IPython.core.error import UsageError
 from IPython.core.getipython import get_ipython
 
 import reclaim
 from reclaim import _core
 from vramreclaim import _syntax
-from vramreclaim._cells import run_in_scope
+from vramreclaim._cells import run_fitted, run_in_scope
 from vramreclaim._syntax import VARIABLE, Argument, subcommand
 
 NAMES = Argument("names", nargs="+", metavar=VARIABLE, help="variables")
 OPTIONAL_NAMES = Argument("names", nargs="*", metavar=VARIABLE, help="variables")
 FORCE = Argument("--force", action="store_true", help="move although a CUDA graph is alive")
+SWITCH = Argument("switch", nargs="?", default="on", type=str.lower, choices=["on", "off"])
+VRAM_LIMIT = Argument(
+    "--vram-limit", "--limit", nargs="+", metavar="SIZE", help="the most VRAM to take"
+)
 DRY_RUN = Argument("-n", "--dry-run", action="store_true", help="only predict; change nothing")
 
 
@@ -45,6 +50,24 @@ def who(names: list[str]) -> object:
     %vram who model    who else holds the memory of model
     """
     return reclaim.holders(" ".join(names) or None)
+
+
+@subcommand(SWITCH, VRAM_LIMIT, may_take_cell=True)
+def fit(switch: str, vram_limit: list[str] | None, cell: str | None = None) -> object:
+    """Run what does not fit: idle memory moves to host RAM, and comes back.
+
+    %vram fit                      then run the cell that failed again
+    %vram fit --vram-limit 12GiB
+    %vram fit off
+    %%vram fit                     for one cell
+    """
+    limit = " ".join(vram_limit) if vram_limit else None
+    if switch == "off" and (limit or cell is not None):
+        raise UsageError("%vram fit off takes one % sign, and nothing else")
+    if cell is None:
+        return reclaim.fit(False if switch == "off" else limit)
+    run_fitted(get_ipython(), cell, limit)
+    return None
 
 
 @subcommand(NAMES, DRY_RUN)
@@ -120,7 +143,7 @@ def restore(names: list[str], force: bool) -> object:
         suggestions=["spill", "managed", "cpu", "async", "default"],
         help="leave it out to list them",
     ),
-    Argument("--vram-limit", "--limit", nargs="+", metavar="SIZE", help="the most VRAM to take"),
+    VRAM_LIMIT,
     aliases=["use_allocator"],
 )
 def allocator(variant: str | None, vram_limit: list[str] | None) -> object:
@@ -138,7 +161,7 @@ def allocator(variant: str | None, vram_limit: list[str] | None) -> object:
     return reclaim._core.allocators()
 
 
-@subcommand(Argument("switch", nargs="?", default="on", type=str.lower, choices=["on", "off"]))
+@subcommand(SWITCH)
 def watch(switch: str) -> None:
     """Print each cell's change and peak after it.
 

@@ -33,10 +33,10 @@ def dispatch(words: list[str], cell: str | None) -> object:
     parser = command.parser()
     if command.takes_cell and cell is None:
         parser.error(f"{command.form} takes two % signs, and goes on the first line of its cell")
-    if cell is not None and not command.takes_cell:
+    if cell is not None and not command.may_take_cell:
         parser.error(f"{command.form} takes one % sign")
     arguments = vars(parser.parse_intermixed_args(rest))
-    if command.takes_cell:
+    if cell is not None:
         return command.run(**arguments, cell=cell)
     try:
         return command.run(**arguments)

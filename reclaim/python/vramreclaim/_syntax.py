@@ -34,6 +34,7 @@ class Subcommand:
     arguments: Sequence[Argument]
     aliases: Sequence[str]
     takes_cell: bool
+    may_take_cell: bool
 
     @property
     def name(self) -> str:
@@ -65,13 +66,16 @@ SUBCOMMANDS: dict[str, Subcommand] = {}
 
 
 def subcommand(
-    *arguments: Argument, aliases: Sequence[str] = (), takes_cell: bool = False
+    *arguments: Argument,
+    aliases: Sequence[str] = (),
+    takes_cell: bool = False,
+    may_take_cell: bool = False,
 ) -> Callable[[Callable[..., object]], Subcommand]:
     """Adds the function as a subcommand. It gets the arguments by keyword, its docstring is the
     help, and what it returns is displayed."""
 
     def register(run: Callable[..., object]) -> Subcommand:
-        command = Subcommand(run, arguments, aliases, takes_cell)
+        command = Subcommand(run, arguments, aliases, takes_cell, takes_cell or may_take_cell)
         return SUBCOMMANDS.setdefault(command.name, command)
 
     return register

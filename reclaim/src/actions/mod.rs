@@ -2,6 +2,7 @@
 
 pub mod close;
 mod collect;
+pub mod fit;
 pub mod free;
 pub mod growth;
 pub mod history;

@@ -21,13 +21,18 @@ pub struct MoveRequest<'a, 'py> {
     pub targets: &'a [Target<'py>],
     /// Given a buffer and its origin.
     pub wants: &'a dyn Fn(Buffer, Place) -> bool,
-    /// Whether to leave alone what another model shares, as that model would stop working.
-    pub spares_shared: bool,
+    /// Any other move leaves alone what another model shares, as that model would stop working.
+    pub is_restoring: bool,
     pub force: bool,
+    /// Whether paged memory moves by its pages, and keeps its addresses.
+    pub keeps_addresses: bool,
 }
 
 pub struct MovePlan<'a> {
     pub selections: Vec<Box<dyn Selection + 'a>>,
+    pub paged: Vec<Node>,
+    /// What a variant has put on the host, for `restore`.
+    pub overflowed: Vec<Node>,
     pub refusals: Vec<Refusal>,
     /// Whether a look at the variables alone has proved too little.
     pub needs_whole_heap: bool,
@@ -52,21 +57,35 @@ impl<'a> MovePlan<'a> {
             (request.wants)(buffer, origin).then_some(MoveItem { node, bytes, origin, destination })
         };
 
-        let Contents { buffers, mut shared } = contents(survey, request, &movers);
+        let Contents { mut buffers, mut shared } = contents(survey, request, &movers);
+        let is_paged = |node: &mut Node| {
+            request.keeps_addresses
+                && heap.buffer(*node).is_some_and(super::fit::on_request::is_paged)
+        };
+        let paged = buffers.extract_if(.., is_paged).collect();
+        let has_overflowed = |node: &mut Node| {
+            let buffer = heap.buffer(*node).filter(|_| request.is_restoring);
+            buffer.is_some_and(|it| it.place.is_gpu() && it.bytes_at(Place::Host) > 0)
+        };
+        let overflowed = buffers.extract_if(.., has_overflowed).collect_vec();
+        let needs_whole_heap = !overflowed.is_empty();
         shared.retain(|&(node, _)| item(node).is_some());
         // Large first, so that restoring fragments nothing, and small ones fill the last of the RAM.
         let mut candidates = buffers.iter().filter_map(|&node| item(node)).collect_vec();
         candidates.sort_by_key(|item| Reverse(item.bytes));
-        let mut this = Self { selections: Vec::new(), refusals: shared, needs_whole_heap: false };
+        let mut this =
+            Self { selections: Vec::new(), paged, overflowed, refusals: shared, needs_whole_heap };
         // One that lies inside another object's memory is no buffer of its own.
         for &node in origins.keys().filter(|&&node| heap.buffer(node).is_none()) {
             let outer = heap
                 .enclosing(node)
-                .filter(|outer| buffers.binary_search(outer).is_ok() && !request.spares_shared);
+                .filter(|outer| buffers.binary_search(outer).is_ok() && request.is_restoring);
             this.refusals
                 .extend(outer.map(|outer| (outer, "its memory is another object's".into())));
         }
-        if !request.force && candidates.iter().any(|item| is_on_a_device(survey, item)) {
+        let changes_addresses =
+            needs_whole_heap || candidates.iter().any(|item| is_on_a_device(survey, item));
+        if changes_addresses && !request.force {
             require_no_graph(survey)?;
         }
 
@@ -124,7 +143,7 @@ fn contents(
     let named: Vec<HolderId> = survey.variables_of(request.targets);
     let nodes = request.targets.iter().filter_map(|it| heap.node_of(&it.object)).collect_vec();
     let known =
-        movers.iter().find_map(|it| it.contents(survey, &nodes, &named, request.spares_shared));
+        movers.iter().find_map(|it| it.contents(survey, &nodes, &named, !request.is_restoring));
     known.unwrap_or_else(|| {
         // What a class holds belongs to all its instances.
         let reach = heap.reach(nodes.into_iter().filter(|&node| !heap.is_boundary(node)), |node| {

@@ -7,6 +7,7 @@ use itertools::Itertools;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
+use super::fit::on_request;
 use super::move_plan::{MovePlan, MoveRequest};
 use super::run::Run;
 use crate::base::{Amounts, Offload, Place, ReclaimError, ram, registry};
@@ -15,6 +16,7 @@ use crate::notebook::{Notebook, Target};
 use crate::offload::{self, Destination, MoveItem, MoveOptions, Refusal};
 use crate::report::{Item, Report};
 use crate::survey::{GraphCapture, Survey};
+use crate::traits::Compactor;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Move {
@@ -42,8 +44,9 @@ impl Move {
         let request = MoveRequest {
             targets: &targets,
             wants: &wants,
-            spares_shared: self != Self::Restore,
+            is_restoring: self == Self::Restore,
             force,
+            keeps_addresses: matches!(self, Self::Spill | Self::Restore),
         };
         let options = MoveOptions {
             label: self.words().0,
@@ -85,6 +88,20 @@ impl Move {
         let failures = outcome.map_err(|error| explain_shortage(error, &items, run))?;
         items.retain(|item| failures.iter().all(|failure| failure.0 != item.node));
         plan.refusals.extend(failures);
+        let mut arrived = on_request::carry_out(run, survey, &plan.paged, self == Self::Spill)?;
+        arrived.extend(amounts(&items).iter());
+        run.report.moved =
+            arrived.iter().map(|(place, bytes)| Item::new(self.words().1, place, bytes)).collect();
+        if !plan.overflowed.is_empty() {
+            for framework in survey.seen::<dyn Compactor>() {
+                framework.bring_to_vram(survey, &mut plan.overflowed, &mut run.report)?;
+            }
+            plan.refusals.extend(
+                plan.overflowed
+                    .iter()
+                    .map(|&node| (node, "only its own framework could move it".into())),
+            );
+        }
         self.report(run, survey, request.targets, &items, plan.refusals);
         Ok(true)
     }
@@ -97,9 +114,6 @@ impl Move {
         moved: &[MoveItem],
         refusals: Vec<Refusal>,
     ) {
-        let (_, verb, nothing) = self.words();
-        run.report.moved =
-            amounts(moved).iter().map(|(place, bytes)| Item::new(verb, place, bytes)).collect();
         for (node, reason) in refusals {
             run.report.skip(reason, survey.heap.amounts_around(node));
         }
@@ -107,8 +121,9 @@ impl Move {
             let buffers = moved.iter().filter_map(|item| survey.heap.buffer(item.node));
             run.expect(Place::Host, buffers.map(|buffer| buffer.bytes_at(Place::Host)).sum());
         }
-        if moved.is_empty() && run.report.skipped.is_empty() && survey.unseen.is_empty() {
-            run.notes.add(nothing);
+        if run.report.moved.is_empty() && run.report.skipped.is_empty() && survey.unseen.is_empty()
+        {
+            run.notes.add(self.words().2);
         }
         if !targets.is_empty() {
             let named = survey.variables_of(targets);

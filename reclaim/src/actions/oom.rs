@@ -17,6 +17,6 @@ pub fn oom_note(error: &Bound<'_, PyAny>) -> PyResult<Option<OomNote>> {
     let survey = Survey::take(&notebook, &[], Extent::AfterCell, &mut notes)?;
     let plan = Plan::new(&survey, &[], |_| true, WORTH_DROPPING_BYTES);
     let (held, release) = plan.remainder(&survey, &mut notes)?;
-    let could_spill = super::use_allocator::could_spill(error.py())?;
-    Ok(Some(OomNote::new(plan.items(&survey, "garbage"), held, release, could_spill)))
+    let way_out = super::use_allocator::way_out(error.py())?;
+    Ok(Some(OomNote::new(plan.items(&survey, "garbage"), held, release, way_out)))
 }

@@ -1,6 +1,7 @@
 //! The module `reclaim._core`. Each function converts its arguments and calls an action.
 
 mod arguments;
+mod fit;
 mod retry;
 mod scope;
 
@@ -17,6 +18,7 @@ mod _core {
     use super::arguments::{Folder, GpuIndex, Name, VramLimit, parking};
     #[pymodule_export]
     use super::{
+        fit::{Fit, available_vram, before_forward, fit, is_paged},
         retry::retry_on_oom,
         scope::{Scope, cell_scope},
     };

@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use vramreclaim_allocator::ledger;
 
 use super::{Buffer, Node, Residence, Resident};
 use crate::base::{Offload, Place};
@@ -32,7 +33,7 @@ pub struct Buffers {
     /// For each block of nodes, the position of the first entry that is not before it.
     firsts: Vec<u32>,
     whereabouts: IndexSet<(Place, Option<Offload>), FxBuildHasher>,
-    /// Of the host buffers that are not wholly in RAM.
+    /// Of the buffers that are not wholly resident.
     resident: FxHashMap<Node, Resident>,
 }
 
@@ -61,10 +62,16 @@ impl Buffers {
         Buffer { place, address, bytes, borrowed, offload, resident }
     }
 
-    /// Finds the pages of host buffers that are on disk, or were never touched.
+    /// Finds the pages that are paged out, or were never touched.
     pub fn measure(&mut self) {
-        let residence = Residence::now();
+        let (residence, has_host_segments) = (Residence::now(), ledger::host_bytes() > 0);
         let measured = self.iter().filter_map(|(node, buffer)| {
+            if has_host_segments && buffer.place.is_gpu() {
+                let paged_out_bytes = ledger::residency(buffer.range()).host_bytes as u64;
+                let resident_bytes = buffer.bytes - paged_out_bytes;
+                return (paged_out_bytes > 0)
+                    .then_some((node, Resident { resident_bytes, paged_out_bytes }));
+            }
             if buffer.place != Place::Host
                 || buffer.address == 0
                 || buffer.offload == Some(Offload::Spilled)

@@ -1,8 +1,10 @@
-//! The calls into CPython that PyO3 has no safe form for. All are in the stable ABI.
+//! The calls into CPython that PyO3 has no safe form for.
 #![allow(unsafe_code)]
 
 use std::ptr;
+use std::sync::LazyLock;
 
+use libloading::os::unix::Library;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
@@ -43,6 +45,21 @@ pub fn is_interrupted(_attached: Python<'_>) -> bool {
         }
         is_interrupted
     }
+}
+
+/// What `threading.get_ident()` gives on this thread.
+pub fn thread_id() -> u64 {
+    // SAFETY: it takes no arguments, and cannot fail.
+    unsafe { libc::pthread_self() as u64 }
+}
+
+/// The stable ABI has no call for this, so it is looked up. Without it, the answer is no.
+pub fn holds_the_gil() -> bool {
+    static CHECK: LazyLock<Option<extern "C" fn() -> i32>> = LazyLock::new(|| {
+        // SAFETY: that is its signature, and the interpreter is never unloaded.
+        unsafe { Library::this().get("PyGILState_Check") }.ok().map(|symbol| *symbol)
+    });
+    CHECK.is_some_and(|check| check() != 0)
 }
 
 /// Moves an object out of the frozen generation, into the youngest.

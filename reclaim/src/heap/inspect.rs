@@ -58,7 +58,7 @@ impl Link {
 /// A range of memory that lives as long as the object that declares it.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer {
-    /// A GPU or the host. `amounts` says how much of a host buffer is on disk.
+    /// A GPU or the host. `amounts` says how much of it is paged out.
     pub place: Place,
     /// Zero if unknown; the buffer is then never matched with another.
     pub address: usize,
@@ -66,7 +66,7 @@ pub struct Buffer {
     /// The memory is someone else's, so where two buffers cover it, the other one counts.
     pub borrowed: bool,
     pub offload: Option<Offload>,
-    /// The walk measures it, for a buffer on the host.
+    /// The walk measures it.
     pub resident: Option<Resident>,
 }
 
@@ -81,9 +81,12 @@ impl Buffer {
 
     /// What it really takes, and where.
     pub fn amounts(self) -> impl Iterator<Item = (Place, u64)> {
-        let Resident { ram_bytes, disk_bytes } =
+        let Resident { resident_bytes, paged_out_bytes } =
             self.resident.unwrap_or(Resident::in_ram(self.bytes));
-        [(self.place, ram_bytes), (Place::Disk, disk_bytes)].into_iter().filter(|part| part.1 > 0)
+        let below = if self.place.is_gpu() { Place::Host } else { Place::Disk };
+        [(self.place, resident_bytes), (below, paged_out_bytes)]
+            .into_iter()
+            .filter(|part| part.1 > 0)
     }
 
     pub fn bytes_at(self, place: Place) -> u64 {

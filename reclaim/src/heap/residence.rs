@@ -26,13 +26,14 @@ pub enum Backing {
 /// Pages that were never touched are in neither.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Resident {
-    pub ram_bytes: u64,
-    pub disk_bytes: u64,
+    pub resident_bytes: u64,
+    /// On disk or, for a GPU's buffer, in host memory.
+    pub paged_out_bytes: u64,
 }
 
 impl Resident {
     pub fn in_ram(bytes: u64) -> Self {
-        Self { ram_bytes: bytes, disk_bytes: 0 }
+        Self { resident_bytes: bytes, paged_out_bytes: 0 }
     }
 }
 
@@ -66,22 +67,22 @@ impl Residence {
         if is_small && !may_be_a_file {
             return Resident::in_ram(bytes);
         }
-        let (mut untouched_bytes, mut disk_bytes) = (0, 0);
+        let (mut untouched_bytes, mut paged_out_bytes) = (0, 0);
         for (part, backing) in self.parts(range) {
             let unwritten = || self.page_table.as_ref()?.unwritten_bytes(part.clone(), backing);
             match backing {
                 Backing::Anonymous if !is_small => untouched_bytes += unwritten().unwrap_or(0),
-                Backing::PrivateFile => disk_bytes += unwritten().unwrap_or(part.len()),
-                Backing::SharedFile => disk_bytes += part.len(),
+                Backing::PrivateFile => paged_out_bytes += unwritten().unwrap_or(part.len()),
+                Backing::SharedFile => paged_out_bytes += part.len(),
                 Backing::Anonymous | Backing::Other => {}
             }
         }
-        let ram_bytes = bytes - (untouched_bytes + disk_bytes) as u64;
+        let resident_bytes = bytes - (untouched_bytes + paged_out_bytes) as u64;
         // The pages at its ends are also its neighbours', and say nothing about it.
-        if disk_bytes > 0 && ram_bytes < 2 * page_size() as u64 {
-            return Resident { ram_bytes: 0, disk_bytes: bytes };
+        if paged_out_bytes > 0 && resident_bytes < 2 * page_size() as u64 {
+            return Resident { resident_bytes: 0, paged_out_bytes: bytes };
         }
-        Resident { ram_bytes, disk_bytes: disk_bytes as u64 }
+        Resident { resident_bytes, paged_out_bytes: paged_out_bytes as u64 }
     }
 }
 

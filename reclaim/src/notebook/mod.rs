@@ -14,6 +14,7 @@ mod shell_state;
 mod slot;
 mod targets;
 mod threads;
+mod waiting;
 
 pub use binding::Bindings;
 pub use block::Block;
@@ -29,7 +30,8 @@ pub use roots::{Entry, Root, Roots};
 pub use shell_state::{CELL_RESULT, LAST_TRACEBACK};
 pub use slot::Slot;
 pub use targets::{Target, split_names};
-pub use threads::OtherThreads;
+pub use threads::{OtherThreads, is_threading_thread};
+pub use waiting::Sleepers;
 
 use crate::base::{imported, in_package};
 use crate::heap::{function_name, module_name, own_attribute, stack, text};

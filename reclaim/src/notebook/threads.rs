@@ -36,7 +36,7 @@ impl OtherThreads {
     }
 
     /// By who wrote its `run` or its target. Its frames do not say: debuggers wrap every thread.
-    fn of(py: Python<'_>, id: u64) -> Self {
+    pub(super) fn of(py: Python<'_>, id: u64) -> Self {
         let author = |thread: Bound<'_, PyAny>| {
             let module = type_text(thread.get_type().as_any(), "__module__");
             if module != "threading" {
@@ -57,6 +57,11 @@ impl OtherThreads {
             Self::Users
         }
     }
+}
+
+/// Whether Python started the thread, and not native code.
+pub fn is_threading_thread(py: Python<'_>, id: u64) -> bool {
+    thread_object(py, id).is_some_and(|thread| class_name(&thread) != "_DummyThread")
 }
 
 fn thread_object(py: Python<'_>, id: u64) -> Option<Bound<'_, PyAny>> {

@@ -44,8 +44,8 @@ pub fn totals() -> Vec<Item> {
             Entry::InRam(state, bytes) => (*state, Resident::in_ram(*bytes)),
             Entry::OnFile(addresses) => (Offload::Parked, residence.of(addresses.clone(), true)),
         };
-        *totals.entry((state, Place::Host)).or_default() += resident.ram_bytes;
-        *totals.entry((state, Place::Disk)).or_default() += resident.disk_bytes;
+        *totals.entry((state, Place::Host)).or_default() += resident.resident_bytes;
+        *totals.entry((state, Place::Disk)).or_default() += resident.paged_out_bytes;
     }
     let totals = totals.into_iter().filter(|total| total.1 > 0);
     totals.map(|((state, place), bytes)| Item::new(state.name(), place, bytes)).collect()

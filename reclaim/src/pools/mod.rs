@@ -1,5 +1,6 @@
 //! Memory that belongs to no framework.
 
 mod default_pool;
+mod host_pages;
 mod malloc;
 mod own_allocators;

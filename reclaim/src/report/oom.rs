@@ -7,7 +7,6 @@ use super::{HolderRow, Item};
 use crate::base::{MIB, Place};
 
 const LISTED: usize = 3;
-const SPILL_HINT: &str = "if it still does not fit, %vram allocator spill goes on in host memory";
 
 data! {
     /// Who holds memory just after an out-of-memory error.
@@ -25,7 +24,7 @@ impl OomNote {
         mut reclaimable: Vec<Item>,
         mut held: Vec<HolderRow>,
         release_command: Option<String>,
-        could_spill: bool,
+        way_out: Option<&str>,
     ) -> Self {
         let on_gpu = reclaimable.iter().any(|item| item.device.is_gpu())
             || held.iter().any(|holder| holder.device.is_gpu());
@@ -35,7 +34,7 @@ impl OomNote {
         let next = release_command
             .filter(|_| reclaimable.is_empty())
             .unwrap_or_else(|| "%vram free".into());
-        let notes = Vec::from_iter((on_gpu && could_spill).then(|| SPILL_HINT.into()));
+        let notes = Vec::from_iter(way_out.filter(|_| on_gpu).map(str::to_owned));
         Self { reclaimable, held, notes, next }
     }
 

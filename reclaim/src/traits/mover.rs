@@ -67,4 +67,12 @@ pub trait Compactor: Sync {
 
     /// Moves small buffers out of the large cached segments that they pin.
     fn compact(&self, survey: &Survey<'_>, report: &mut Report) -> PyResult<()>;
+
+    /// Allocates anew those of `buffers` that are its own, which a variant has put on the host.
+    fn bring_to_vram(
+        &self,
+        survey: &Survey<'_>,
+        buffers: &mut Vec<Node>,
+        report: &mut Report,
+    ) -> PyResult<()>;
 }

@@ -140,6 +140,8 @@ runtime_calls! {
     }
     fn cudaStreamSynchronize(stream: usize) { in_context(|| cuStreamSynchronize(stream))? }
     fn cudaStreamWaitEvent(stream: usize, event: usize, flags: u32) { cuStreamWaitEvent(stream, event, flags) }
+    fn cudaStreamBeginCapture(stream: usize, mode: u32) { cuStreamBeginCapture_v2(stream, mode) }
+    fn cudaStreamEndCapture(stream: usize, graph: Out<usize>) { cuStreamEndCapture(stream, graph) }
     fn cudaStreamIsCapturing(stream: usize, status: Out<u32>) { cuStreamIsCapturing(stream, status) }
     fn cudaThreadExchangeStreamCaptureMode(mode: Out<u32>) { cuThreadExchangeStreamCaptureMode(mode) }
     fn cudaEventCreateWithFlags(event: Out<usize>, flags: u32) { in_context(|| cuEventCreate(event, flags))? }

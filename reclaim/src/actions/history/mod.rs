@@ -56,7 +56,10 @@ pub fn watch(on: bool) {
 pub fn before_cell(info: &Bound<'_, PyAny>) -> PyResult<()> {
     let py = info.py();
     let is_typed = info.getattr(intern!(py, "store_history"))?.is_truthy()?;
-    let (_, identity) = identify(info)?;
+    let (source, identity) = identify(info)?;
+    if is_typed || super::fit::choice().is_some() {
+        super::fit::hooks::before_cell(py, &source)?;
+    }
     let is_suspect = with_recorder(|recorder| {
         recorder.depth = if is_typed { 1 } else { recorder.depth + 1 };
         recorder.depth == 1 && recorder.watching && recorder.log.is_suspect(identity)
@@ -72,7 +75,8 @@ pub fn before_cell(info: &Bound<'_, PyAny>) -> PyResult<()> {
 /// Records the cell of IPython's `ExecutionResult`. While watching, returns the line to show.
 pub fn after_cell(result: &Bound<'_, PyAny>) -> PyResult<Option<String>> {
     let py = result.py();
-    crate::actions::track::review(py)?;
+    super::track::review(py)?;
+    super::fit::hooks::after_cell(py)?;
     let (source, identity) = identify(&result.getattr(intern!(py, "info"))?)?;
     // IPython announces the end of a blank cell, but not its start.
     let is_outermost = !source.trim().is_empty()

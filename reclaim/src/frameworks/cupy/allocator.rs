@@ -5,22 +5,23 @@ use std::collections::BTreeMap;
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
-use vramreclaim_allocator::selection::Choice;
-use vramreclaim_allocator::{contain_panics, ledger, selection};
+use vramreclaim_allocator::selection::{Choice, Source};
+use vramreclaim_allocator::{Variant, contain_panics, ledger, selection};
 use vramreclaim_platform::cuda::vmm::PAGE_BYTES;
-use vramreclaim_platform::cuda::{Context, DeviceId};
+use vramreclaim_platform::cuda::{Context, DeviceId, device};
 
 use super::{CUPY, CuPy};
 use crate::base::{Notes, imported, loaded, split_fatal};
 use crate::survey::FindHazards;
-use crate::traits::{AllocatorHook, Pool};
+use crate::traits::{AllocatorHook, Pool, note_capture};
 
 const MEMORY: &str = "cupy.cuda.memory";
 
 /// One pool serves every variant, and outlives the switch back for the arrays that are still in it.
 static POOL: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
-static HOST_BYTES: Mutex<BTreeMap<DeviceId, u64>> = Mutex::new(BTreeMap::new());
+/// By address: its GPU and its size.
+static SEGMENTS: Mutex<BTreeMap<usize, (DeviceId, usize)>> = Mutex::new(BTreeMap::new());
 
 /// The pool that draws from the variants, once there is one.
 pub fn pool(py: Python<'_>) -> Option<Bound<'_, PyAny>> {
@@ -29,7 +30,9 @@ pub fn pool(py: Python<'_>) -> Option<Bound<'_, PyAny>> {
 
 /// How much of what that pool holds for a GPU is host memory.
 pub fn host_bytes(gpu: u32) -> u64 {
-    HOST_BYTES.lock().get(&gpu).copied().unwrap_or(0)
+    let segments = SEGMENTS.lock();
+    let here = segments.iter().filter(|(_, (device, _))| *device == gpu);
+    here.map(|(&start, (_, bytes))| ledger::residency(start..start + bytes).host_bytes as u64).sum()
 }
 
 register!(CuPy as CUPY => AllocatorHook);
@@ -81,14 +84,26 @@ fn switch(
 fn draw(py: Python<'_>, bytes: usize) -> PyResult<Bound<'_, PyAny>> {
     let memory = loaded(py, MEMORY)?;
     // The pool asks for each array by itself, and a segment is at least a page.
-    let Some(choice) = selection::current().filter(|_| bytes >= PAGE_BYTES / 2) else {
+    let Some(mut choice) = selection::current().filter(|_| bytes >= PAGE_BYTES / 2) else {
         return memory.call_method1("MemoryPointer", (memory.call_method1("Memory", (bytes,))?, 0));
     };
+    if choice.source == Source::Pages && !device::all_are_peers() {
+        // CuPy's copies between such GPUs would mishandle pages, and cannot be redirected.
+        choice.source = Source::Variant(Variant::Spill);
+    }
     let allocate = || {
         let device = Context::current_device()?;
         Ok(Segment::new(selection::allocate(choice, device, bytes, true)?, bytes, device))
     };
-    match py.detach(|| contain_panics(allocate)) {
+    // CuPy's captures go through a runtime of its own, so they are known only here.
+    let stream = loaded(py, "cupy.cuda")?.call_method0("get_current_stream")?;
+    let is_capturing = stream.call_method0("is_capturing")?.is_truthy()?;
+    let captured: Option<usize> =
+        is_capturing.then(|| stream.getattr("ptr")?.extract()).transpose()?;
+    captured.inspect(|&stream| note_capture(stream, true));
+    let allocated = py.detach(|| contain_panics(allocate));
+    captured.inspect(|&stream| note_capture(stream, false));
+    match allocated {
         Ok(segment) => {
             let (address, gpu) = (segment.address, segment.gpu);
             let block = memory.call_method1("UnownedMemory", (address, bytes, segment, gpu))?;
@@ -105,20 +120,18 @@ fn draw(py: Python<'_>, bytes: usize) -> PyResult<Bound<'_, PyAny>> {
 pub struct Segment {
     address: usize,
     gpu: u32,
-    host_bytes: u64,
 }
 
 impl Segment {
     fn new(address: usize, bytes: usize, gpu: u32) -> Self {
-        let host_bytes = ledger::residency(address..address + bytes).host_bytes as u64;
-        *HOST_BYTES.lock().entry(gpu).or_default() += host_bytes;
-        Self { address, gpu, host_bytes }
+        SEGMENTS.lock().insert(address, (gpu, bytes));
+        Self { address, gpu }
     }
 }
 
 impl Drop for Segment {
     fn drop(&mut self) {
-        *HOST_BYTES.lock().entry(self.gpu).or_default() -= self.host_bytes;
+        SEGMENTS.lock().remove(&self.address);
         // One that the driver refuses is kept, and `free_all()` tries it again.
         contain_panics(|| ledger::free(self.address)).ok();
     }

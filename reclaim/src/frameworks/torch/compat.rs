@@ -58,6 +58,8 @@ private_names! {
         Optional ACCELERATOR_STATS = "_accelerator_getDeviceStats";
         Optional RESET_ACCELERATOR_PEAKS = "_accelerator_resetPeakStats";
         Optional RESET_ACCELERATOR_TOTALS = "_accelerator_resetAccumulatedStats";
+        Optional RAW_ALLOCATE = "_cuda_cudaCachingAllocator_raw_alloc";
+        Optional RAW_DELETE = "_cuda_cudaCachingAllocator_raw_delete";
         Optional CLEAR_WORKSPACES = "_cuda_clearCublasWorkspaces";
     }
     "_C._functions" {
@@ -107,6 +109,10 @@ pub const COMPILER_PACKAGES: [&str; 6] = [
 /// The library of the caching allocator, and `c10::cuda::getCurrentCUDAStream` in it.
 pub const CUDA_LIBRARY: &str = "libc10_cuda.so";
 pub const CURRENT_STREAM: &str = "_ZN3c104cuda20getCurrentCUDAStreamEa";
+pub const KERNEL_LIBRARY: &str = "libtorch_cuda.so";
+/// The method of `nn.Module` that runs its hooks and its `forward`.
+pub const CALL_MODULE: &str = "_call_impl";
+pub const SHARE_WITH_PROCESS: &str = "_share_cuda_";
 /// How a node's attributes begin that give a saved tensor without unpacking it.
 pub const RAW_SAVED_PREFIX: &str = "_raw_saved_";
 /// The dicts of an `nn.Module`, which the walk's self-test looks for.

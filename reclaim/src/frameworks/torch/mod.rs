@@ -6,6 +6,7 @@ mod api;
 mod compat;
 mod compile_caches;
 mod ownership;
+mod paging;
 mod pool;
 mod segments;
 mod storage;

@@ -95,6 +95,7 @@ impl Pool for PyTorch {
     }
 
     fn drop_caches(&self, py: Python<'_>, _: FindHazards<'_>) -> PyResult<()> {
+        super::paging::plugs::remove(py)?;
         loaded(py, "torch")?.call_method0("clear_autocast_cache").map(drop)
     }
 

@@ -6,7 +6,7 @@ use vramreclaim_allocator::ledger;
 
 use super::allocator::{Backend, backend};
 use super::started_cuda;
-use crate::base::{Amounts, MIB, Place};
+use crate::base::{Amounts, MIB, Place, to_python};
 use crate::heap::{Buffer, Node};
 use crate::report::Item;
 use crate::survey::{Hazards, Survey};
@@ -25,6 +25,7 @@ pub struct Segment {
     pub device: u32,
     pub address: usize,
     pub total_size: u64,
+    pub stream: usize,
     pub is_expandable: bool,
     segment_pool_id: (u64, u64),
     pub blocks: Vec<Block>,
@@ -40,12 +41,22 @@ pub struct Block {
 }
 
 impl Segment {
+    /// Of a CUDA graph or a `MemPool`.
+    pub fn is_private(&self) -> bool {
+        self.segment_pool_id != (0, 0)
+    }
+
     pub fn live_bytes(&self) -> u64 {
         self.blocks.iter().filter(|block| block.is_allocated()).map(|block| block.size).sum()
     }
 }
 
 impl Block {
+    /// Not one that waits for another stream.
+    pub fn is_free(&self) -> bool {
+        self.state == "inactive"
+    }
+
     pub fn is_allocated(&self) -> bool {
         self.state == "active_allocated"
     }
@@ -59,6 +70,13 @@ pub fn segments(py: Python<'_>) -> PyResult<Option<Vec<Segment>>> {
         }
         _ => Ok(None),
     }
+}
+
+/// Tells the ledger of the segments that torch took by itself, which count towards a limit.
+pub fn register_foreign(py: Python<'_>) -> PyResult<()> {
+    let held = segments(py)?.into_iter().flatten();
+    let ranges = held.map(|it| (it.device, it.address..it.address + it.total_size as usize));
+    ledger::set_foreign(ranges).map_err(to_python)
 }
 
 /// Under `use_allocator`, torch counts host memory as the GPU's. This puts it under the host.
@@ -84,15 +102,14 @@ pub fn move_host_share(py: Python<'_>, usages: &mut Vec<Usage>) -> PyResult<()> 
     Ok(())
 }
 
-fn host_share(address: usize, bytes: u64) -> u64 {
+pub fn host_share(address: usize, bytes: u64) -> u64 {
     ledger::residency(address..address + bytes as usize).host_bytes as u64
 }
 
 /// The segments that a few small blocks keep from going back to the driver.
 pub fn sparse(py: Python<'_>) -> PyResult<Vec<Segment>> {
     // An expandable segment gives back its free pages anyway, and a private pool is not ours.
-    let is_ordinary =
-        |segment: &Segment| !segment.is_expandable && segment.segment_pool_id == (0, 0);
+    let is_ordinary = |segment: &Segment| !segment.is_expandable && !segment.is_private();
     let is_sparse = |segment: &Segment| {
         segment.total_size - segment.live_bytes()
             >= WORTH_COMPACTING_BYTES.max(segment.live_bytes())

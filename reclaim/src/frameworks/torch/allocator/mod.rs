@@ -5,11 +5,9 @@ mod redirect;
 
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use vramreclaim_allocator::ledger;
 use vramreclaim_allocator::selection::Choice;
 
-use super::segments::segments as cached_segments;
-use super::{PyTorch, TORCH, compat};
+use super::{PyTorch, TORCH, compat, segments};
 use crate::base::{Notes, ReclaimError, imported, to_python};
 use crate::survey::FindHazards;
 use crate::traits::AllocatorHook;
@@ -20,8 +18,12 @@ const PLUGGABLE_STAYS: &str =
 /// The settings to go back to, if we turned `expandable_segments` off.
 static EXPANDABLE_SETTINGS: Mutex<Option<String>> = Mutex::new(None);
 
+pub fn is_installed(py: Python<'_>) -> PyResult<bool> {
+    Ok(!py.import("importlib.util")?.call_method1("find_spec", ("torch",))?.is_none())
+}
+
 /// A torch that was built for CUDA.
-fn import(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
+pub fn import(py: Python<'_>) -> PyResult<Bound<'_, PyModule>> {
     let torch = py.import("torch")?;
     if torch.getattr("version")?.getattr("cuda")?.is_none() {
         return Err(ReclaimError::new_err("this torch has no CUDA support: install a CUDA build"));
@@ -57,7 +59,7 @@ register!(PyTorch as TORCH => AllocatorHook);
 
 impl AllocatorHook for PyTorch {
     fn check(&self, py: Python<'_>, choice: Option<Choice>) -> PyResult<bool> {
-        if py.import("importlib.util")?.call_method1("find_spec", ("torch",))?.is_none() {
+        if !is_installed(py)? {
             return Ok(false);
         }
         import(py)?;
@@ -89,10 +91,7 @@ impl AllocatorHook for PyTorch {
         // Otherwise the next tensors would come from cached segments of the allocator before.
         cuda.call_method0("empty_cache")?;
         set_expandable_segments(&cuda.getattr("memory")?, choice.is_none(), notes)?;
-
-        let held = cached_segments(py)?.unwrap_or_default().into_iter();
-        let ranges = held.map(|it| (it.device, it.address..it.address + it.total_size as usize));
-        ledger::set_foreign(ranges).map_err(to_python)
+        segments::register_foreign(py)
     }
 
     fn is_switchable(&self, py: Python<'_>) -> PyResult<bool> {

@@ -1,7 +1,7 @@
 //! Changing the storage under tensors: moves, releases and compaction.
 
 mod allocate;
-mod compact;
+pub mod compact;
 pub mod data_ptr;
 mod gate;
 mod mover;

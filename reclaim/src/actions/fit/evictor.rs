@@ -1,0 +1,118 @@
+//! Makes room from inside an allocation.
+//!
+//! The allocating thread holds the framework's lock, so it must never wait for the GIL: the thread
+//! that has the GIL may be waiting for that lock. A helper thread takes the GIL in its place, and
+//! it waits for the helper only so long. Failing that, the new segment goes to the host.
+
+use std::sync::mpsc::{self, Receiver, Sender};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use vramreclaim_allocator::pager::Side;
+use vramreclaim_allocator::pager::plan::{Class, Plan};
+use vramreclaim_allocator::{Shortage, ledger};
+use vramreclaim_platform::cuda::DeviceId;
+
+use super::moves::{self, Quiet};
+use super::ranks::Ranking;
+use crate::base::catch_panics;
+use crate::heap::cpython;
+use crate::traits::captures_under_way;
+
+const WAIT_FOR_THE_GIL: Duration = Duration::from_millis(250);
+const WAIT_FOR_A_PLAN: Duration = Duration::from_secs(3);
+/// Each eviction takes a walk, so it frees this share of the GPU beyond what is needed.
+const BATCH_SHARE: usize = 32;
+const LARGEST_BATCH: usize = 1 << 30;
+/// After an attempt that freed nothing, the next waits this many times as long as that one took.
+const BACK_OFF: u32 = 10;
+
+struct Attempts {
+    /// Whether the framework has been made to free its cache since the cell began.
+    has_refused: bool,
+    not_before: Option<Instant>,
+}
+
+static ATTEMPTS: Mutex<Attempts> = Mutex::new(Attempts { has_refused: false, not_before: None });
+
+pub fn begin_cell() {
+    *ATTEMPTS.lock() = Attempts { has_refused: false, not_before: None };
+}
+
+enum Progress {
+    HasTheGil,
+    /// It waits for an answer. Without one it moves nothing, as the allocation has gone on.
+    IsReady(Sender<()>),
+    Freed(usize),
+}
+
+pub fn make_room(shortage: &Shortage) -> usize {
+    let started = Instant::now();
+    {
+        let mut attempts = ATTEMPTS.lock();
+        // The cache may be full of leftovers. Later it is working memory, which is better kept.
+        let is_first = !std::mem::replace(&mut attempts.has_refused, true);
+        if is_first && !shortage.is_last_try || attempts.not_before.is_some_and(|it| started < it) {
+            return 0;
+        }
+    }
+    let (progress, reports) = mpsc::channel();
+    let (gpu, bytes, blocked) = (shortage.device, shortage.bytes, cpython::thread_id());
+    // Even if no one waits for it, it has the models watched, and so the overflow put right.
+    let help = move || {
+        Python::try_attach(|py| {
+            catch_panics(|| help(py, gpu, bytes, blocked, &progress)).ok();
+        })
+    };
+    let has_helper = std::thread::Builder::new().name("vramreclaim-fit".into()).spawn(help).is_ok();
+    let may_wait = has_helper && !cpython::holds_the_gil() && !captures_under_way();
+    let freed = may_wait.then(|| follow(&reports)).flatten().unwrap_or(0);
+    if freed == 0 {
+        let taken = started.elapsed().max(Duration::from_millis(1));
+        ATTEMPTS.lock().not_before = Some(Instant::now() + taken * BACK_OFF);
+    }
+    freed
+}
+
+fn follow(reports: &Receiver<Progress>) -> Option<usize> {
+    reports.recv_timeout(WAIT_FOR_THE_GIL).ok()?;
+    let Progress::IsReady(go_ahead) = reports.recv_timeout(WAIT_FOR_A_PLAN).ok()? else {
+        return None;
+    };
+    go_ahead.send(()).ok()?;
+    // From here the helper waits for nothing but the device.
+    let Progress::Freed(bytes) = reports.recv().ok()? else { return None };
+    Some(bytes)
+}
+
+fn help(
+    py: Python<'_>,
+    gpu: DeviceId,
+    needed: usize,
+    blocked: u64,
+    progress: &Sender<Progress>,
+) -> PyResult<()> {
+    let is_awaited = progress.send(Progress::HasTheGil).is_ok();
+    super::hooks::start_watching(py)?;
+    let Some(choice) = super::choice().filter(|_| is_awaited) else { return Ok(()) };
+    let ranking = Ranking::now(py)?;
+    let Some(quiet) = Quiet::prove(py, Some(blocked))? else { return Ok(()) };
+    let mut pages = ranking.on(gpu);
+    if quiet.is_in_backward {
+        pages.retain(|it| !it.has_gaps && it.class < Class::Named);
+    }
+    let usable = ledger::vram_room(gpu, choice.vram_limit).map_or(0, |room| room.1);
+    let plan = Plan::evicting(&pages, needed, needed + LARGEST_BATCH.min(usable / BATCH_SHARE));
+    let (go_ahead, answer) = mpsc::channel();
+    if !plan.is_empty()
+        && progress.send(Progress::IsReady(go_ahead)).is_ok()
+        && answer.recv().is_ok()
+    {
+        let migrated = quiet.migrate(gpu, &plan, Side::Evicted);
+        moves::record(&ranking, &migrated);
+        super::hooks::review_soon();
+        progress.send(Progress::Freed(migrated.to_host.iter().map(|it| it.bytes).sum())).ok();
+    }
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! Torch under `fit`.
+
+mod capture;
+mod models;
+mod peer_copies;
+pub mod plugs;
+
+use itertools::Itertools;
+use pyo3::prelude::*;
+use vramreclaim_allocator::pager;
+use vramreclaim_platform::cuda::device;
+
+use super::segments::{self, Segment};
+use super::storage::compact;
+use super::walk::backward_watch;
+use super::{PyTorch, TORCH, compat, started_cuda};
+use crate::base::{imported, loaded, to_python};
+use crate::heap::{function_name, threads};
+use crate::report::Report;
+use crate::survey::Survey;
+use crate::traits::Paging;
+
+/// The hooks that must be Python, so that `torch.compile` can trace them.
+const GLUE: &str = "reclaim._fit";
+
+register!(PyTorch as TORCH => Paging);
+
+impl Paging for PyTorch {
+    fn start(&self, py: Python<'_>) -> PyResult<()> {
+        if !super::allocator::is_installed(py)? {
+            return Ok(());
+        }
+        let torch = super::allocator::import(py)?;
+        // Without the backward pass's frame, its threads would go unseen.
+        super::Torch::new(py)?;
+        if !capture::watch() || !(device::all_are_peers() || peer_copies::redirect()) {
+            return Err(to_python(format!(
+                "the libraries of torch {} are not as fit expects; upgrade vramreclaim",
+                torch.getattr("__version__")?
+            )));
+        }
+        py.import(GLUE)?.call_method1("start", (compat::SHARE_WITH_PROCESS,)).map(drop)
+    }
+
+    fn stop(&self, py: Python<'_>) -> PyResult<()> {
+        imported(py, GLUE).map_or(Ok(()), |glue| glue.call_method0("stop").map(drop))
+    }
+
+    fn has_unpaged(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(!unpaged(py)?.is_empty())
+    }
+
+    fn adopt(&self, survey: &Survey<'_>, report: &mut Report) -> PyResult<()> {
+        let words = ("Paged", "stays in VRAM");
+        compact::reallocate(survey, unpaged(survey.heap.py())?, words, report)
+    }
+
+    fn empty_cache(&self, py: Python<'_>) -> PyResult<()> {
+        plugs::remove(py)?;
+        if started_cuda(py)?.is_some() {
+            loaded(py, compat::NATIVE_MODULE)?.call_method0(compat::EMPTY_CACHE)?;
+        }
+        Ok(())
+    }
+
+    fn plug_gaps(&self, py: Python<'_>, has_any_returned: bool) -> PyResult<()> {
+        if has_any_returned {
+            plugs::remove(py)?;
+        }
+        plugs::insert(py)
+    }
+
+    fn backward_pass(&self, py: Python<'_>) -> PyResult<Option<Vec<u64>>> {
+        if !backward_watch::is_backward_running(py)? {
+            return Ok(None);
+        }
+        let is_waiting = |frame| function_name(frame).is_ok_and(|it| it == compat::RUN_BACKWARD);
+        let threads = threads(py)?;
+        Ok(Some(threads.iter().filter(|it| is_waiting(&it.innermost)).map(|it| it.id).collect()))
+    }
+}
+
+fn unpaged(py: Python<'_>) -> PyResult<Vec<Segment>> {
+    let all = segments::segments(py)?.into_iter().flatten();
+    Ok(all
+        .filter(|it| !it.is_private() && it.live_bytes() > 0 && !pager::is_paged(it.address))
+        .collect_vec())
+}

@@ -1,0 +1,62 @@
+//! Allocates the free blocks in pages that have left VRAM. Torch would hand them out as working
+//! memory without a word, and kernels would then read and write over the bus.
+
+use itertools::Itertools;
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use rustc_hash::FxHashSet;
+use vramreclaim_allocator::pager;
+
+use crate::base::{MIB, loaded};
+use crate::frameworks::torch::api::Entered;
+use crate::frameworks::torch::compat;
+use crate::frameworks::torch::segments::segments;
+
+/// Torch serves up to this from its small segments, which do not leave VRAM with a gap in them.
+const LARGEST_SMALL_BLOCK: u64 = MIB;
+
+static PLUGS: Mutex<Vec<usize>> = Mutex::new(Vec::new());
+
+pub fn insert(py: Python<'_>) -> PyResult<()> {
+    let (native, cuda) = (loaded(py, compat::NATIVE_MODULE)?, loaded(py, "torch.cuda")?);
+    let mut free = Vec::new();
+    for segment in segments(py)?.into_iter().flatten() {
+        if !segment.is_private() && segment.total_size > 2 * LARGEST_SMALL_BLOCK {
+            let blocks =
+                segment.blocks.iter().filter(|it| it.is_free() && it.size > LARGEST_SMALL_BLOCK);
+            free.extend(blocks.map(|it| ((segment.device, segment.stream, it.size), it.address)));
+        }
+    }
+    // Torch takes the best fit, the lowest address first. So each block of a size is taken in
+    // turn, up to the last one that is wanted, and the others are given back.
+    for ((gpu, stream, size), addresses) in free.into_iter().into_group_map() {
+        let has_left = |&address: &usize| pager::has_left_vram(address..address + size as usize);
+        let wanted: FxHashSet<usize> = addresses.iter().copied().filter(has_left).collect();
+        let Some(&last) = wanted.iter().max() else { continue };
+        let _device = Entered::new(cuda.call_method1("device", (gpu,))?)?;
+        let (mut others, mut outcome) = (Vec::new(), Ok(()));
+        for _ in addresses.iter().filter(|&&address| address <= last) {
+            match native
+                .call_method1(compat::RAW_ALLOCATE, (size, stream))
+                .and_then(|it| it.extract())
+            {
+                Ok(address) if wanted.contains(&address) => PLUGS.lock().push(address),
+                Ok(address) => others.push(address),
+                Err(error) => outcome = Err(error),
+            }
+        }
+        delete(py, others).and(outcome)?;
+    }
+    Ok(())
+}
+
+pub fn remove(py: Python<'_>) -> PyResult<()> {
+    let plugs = std::mem::take(&mut *PLUGS.lock());
+    delete(py, plugs)
+}
+
+fn delete(py: Python<'_>, blocks: Vec<usize>) -> PyResult<()> {
+    blocks.into_iter().try_for_each(|address| {
+        loaded(py, compat::NATIVE_MODULE)?.call_method1(compat::RAW_DELETE, (address,)).map(drop)
+    })
+}

@@ -1,0 +1,77 @@
+//! What `fit` needs to know of a framework's models.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use rustc_hash::FxHashMap;
+use vramreclaim_allocator::pager::plan::Class;
+
+use crate::base::Registered;
+use crate::heap::Node;
+use crate::report::Report;
+use crate::survey::Survey;
+
+inventory::collect!(Registered<dyn Paging>);
+inventory::collect!(Registered<dyn Models>);
+
+/// A framework that draws from the pager.
+pub trait Paging: Sync {
+    /// Readies it for pages, or refuses. Its allocator is switched afterwards.
+    fn start(&self, py: Python<'_>) -> PyResult<()>;
+
+    fn stop(&self, py: Python<'_>) -> PyResult<()>;
+
+    /// Whether it has GPU memory that is not in pages.
+    fn has_unpaged(&self, py: Python<'_>) -> PyResult<bool>;
+
+    /// Moves that memory into pages.
+    fn adopt(&self, survey: &Survey<'_>, report: &mut Report) -> PyResult<()>;
+
+    /// Frees the segments that it holds and does not use.
+    fn empty_cache(&self, py: Python<'_>) -> PyResult<()>;
+
+    /// Keeps the free blocks in pages that have left VRAM from being used.
+    fn plug_gaps(&self, py: Python<'_>, has_any_returned: bool) -> PyResult<()>;
+
+    /// While its own native threads run a backward pass, the Python threads that only wait for them.
+    /// It must run no bytecode.
+    fn backward_pass(&self, py: Python<'_>) -> PyResult<Option<Vec<u64>>>;
+}
+
+pub trait Models: Sync {
+    /// The buffers whose use it knows, whether or not the running code can reach them. Those of
+    /// the model that is running now come apart.
+    fn classify(&self, survey: &Survey<'_>) -> PyResult<Classified>;
+
+    /// Has `before_forward` called as each model or layer begins to run, or ends that.
+    fn watch(&self, py: Python<'_>, is_on: bool) -> PyResult<()>;
+
+    fn layout(&self, model: &Bound<'_, PyAny>) -> PyResult<ModelLayout>;
+}
+
+#[derive(Default)]
+pub struct Classified {
+    pub classes: FxHashMap<Node, Class>,
+    pub running: Vec<Node>,
+}
+
+#[derive(Default)]
+pub struct ModelLayout {
+    /// The addresses of the model's Python object and of its layers'.
+    pub layers: Vec<usize>,
+    pub weights: Vec<Range<usize>>,
+}
+
+/// The streams that are capturing a graph. Waiting for the device would break the capture.
+static CAPTURING: Mutex<BTreeSet<usize>> = Mutex::new(BTreeSet::new());
+
+pub fn note_capture(stream: usize, is_under_way: bool) {
+    let mut streams = CAPTURING.lock();
+    _ = if is_under_way { streams.insert(stream) } else { streams.remove(&stream) };
+}
+
+pub fn captures_under_way() -> bool {
+    !CAPTURING.lock().is_empty()
+}
