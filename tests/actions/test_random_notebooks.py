@@ -48,6 +48,7 @@ WEIGHTS = {
     "spill": 2,
     "restore": 5,
 }
+every_seed = pytest.mark.parametrize("seed", range(int(os.environ.get("VRAMRECLAIM_SEEDS", 2))))
 ACTIONS = ("free", "release", "park", "spill", "restore")
 DATA = [
     "fresh(8)",
@@ -282,8 +283,26 @@ class Player:
         reclaim.restore(self.target(name))
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("VRAMRECLAIM_SEEDS", 2))))
+@every_seed
 def test_nothing_assigned_is_lost_or_changed(book, device, seed):
+    play(book, seed)
+
+
+@every_seed
+@pytest.mark.parametrize("device", [pytest.param("cuda:0", marks=pytest.mark.gpu)])
+def test_nor_under_fit_with_a_tight_limit(book, device, seed, monkeypatch):
+    monkeypatch.setitem(globals(), "DATA", [*DATA, *["fresh(3 << 20)"] * 6])
+    printed, run = [], book.run
+    book.run = lambda *cell, **options: printed.append(run(*cell, **options))
+    try:
+        with reclaim.fit("56MiB"):
+            play(book, seed)
+    finally:
+        print(moves := sum("fit moved" in text for text in printed), "cells moved pages")
+    assert moves > 0
+
+
+def play(book, seed):
     torch.manual_seed(seed)
     np.random.seed(seed)
     book.shell.push({"leaves": leaves, "parts": parts})

@@ -1,0 +1,214 @@
+"""Measures `%vram fit`, typed as cells, each beside its baseline. It needs 40 GiB of VRAM.
+
+    python benchmarks/fit.py [beside] [turns] [optimizer] [pipeline]
+
+Each part runs in an IPython shell in a process of its own. A native allocation takes the VRAM that
+a smaller GPU would lack.
+"""
+
+import ctypes
+import sys
+from pathlib import Path
+from statistics import median
+
+import torch
+from timing import apart, seconds, show
+from transformers import GPT2Config, GPT2LMHeadModel, LlamaConfig, LlamaForCausalLM
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests/support"))
+from shells import Book, GiB  # noqa: E402
+
+SETUP = """
+def train(model, optimizer, steps):
+    torch.manual_seed(1)
+    times, losses = [], []
+    for _ in range(steps):
+        def step():
+            batch = torch.randint(50_000, (4, 512), device="cuda")
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(batch, labels=batch, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        times.append(seconds(step))
+    return times, losses
+
+@torch.no_grad()
+def ask(model):
+    return model(torch.ones(1, 1024, dtype=torch.long, device="cuda"), use_cache=False).logits.sum()
+"""
+TRAIN = "times, losses = train(model, optimizer, 16)"
+
+
+def gpt2():
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        model = GPT2LMHeadModel(GPT2Config(n_layer=24, n_embd=1024, n_head=16))
+    return model, torch.optim.AdamW(model.parameters(), 1e-4, fused=True)
+
+
+def llama():
+    """7.2 GB."""
+    config = LlamaConfig(num_hidden_layers=16, intermediate_size=11_776)
+    torch.set_default_dtype(torch.bfloat16)
+    with torch.device("cuda"):
+        model = LlamaForCausalLM(config).eval()
+    torch.set_default_dtype(torch.float32)
+    return model
+
+
+def leave_free(size):
+    driver, free, total = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(), ctypes.c_size_t()
+    torch.cuda.empty_cache()
+    driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total))
+    excess = ctypes.c_size_t(free.value - int(size))
+    assert driver.cuMemAlloc_v2(ctypes.byref(ctypes.c_size_t()), excess) == 0
+
+
+def step_time(book):
+    print(book.run(TRAIN), end="")
+    return median(book["times"][5:])
+
+
+def forward_time(book, name):
+    print(book.run(f"times = [seconds(lambda: ask({name})) for _ in range(9)]"), end="")
+    return median(book["times"][2:])
+
+
+def cell_time(book):
+    return median(seconds(lambda: book.run("model;")) for _ in range(50))
+
+
+def difference(losses, others):
+    return max(abs(a - b) for a, b in zip(losses, others, strict=True))
+
+
+def beside(book):
+    book.run("model, optimizer = gpt2()")
+    step_time(book)
+    expected, steps, cells = book["losses"], {"stock": [], "fit": []}, {}
+    for name, switch in [("fit", "on"), ("stock", "off")] * 2:
+        book.run(f"del model, optimizer\n%vram fit {switch}\nmodel, optimizer = gpt2()")
+        steps[name].append(step_time(book))
+        cells[name] = cell_time(book)
+    noise = difference(book["losses"], expected)
+    fits = min(steps["stock"])
+    show("A step that fits", {name: min(times) for name, times in steps.items()}, ("fit", "stock"))
+    show("An empty cell", cells)
+
+    book.run("del model, optimizer\n%vram free\nidle = llama()\nmodel, optimizer = gpt2()")
+    answer, forward = book["ask(idle).item()"], forward_time(book, "idle")
+    leave_free(5 * GiB)
+    book.run(TRAIN, raises="OutOfMemoryError")
+    book.run("del model, optimizer")
+    print(f"%vram fit: {seconds(lambda: print(book.run('%vram fit'), end='')):.2f} s")
+    book.run("model, optimizer = gpt2()")
+    show("A step beside an idle model", {"fit": step_time(book), "alone": fits}, ("fit", "alone"))
+    print("    its first steps, ms:", [round(time * 1e3) for time in book["times"][:5]])
+    worst = difference(book["losses"], expected)
+    print(f"    the losses differ by {worst:.1e}, and those of two stock runs by {noise:.1e}")
+    again = {"fit": forward_time(book, "idle"), "before": forward}
+    show("The idle model, used again", again, ("fit", "before"))
+    assert book["ask(idle).item()"] == answer
+    show("The step after that", {"fit": step_time(book), "alone": fits}, ("fit", "alone"))
+    book.run("del idle")
+    show("The step once it is deleted", {"fit": step_time(book), "alone": fits}, ("fit", "alone"))
+
+
+def turns(book):
+    book.run("first, second = llama(), llama()")
+    answers, forward = book["[ask(first).item(), ask(second).item()]"], forward_time(book, "first")
+    models, times = book["[first, second]"], {}
+    for name, rounds, options in [("cpu, cuda", 1, {}), ("pinned", 4, {"non_blocking": True})]:
+        models[1].to("cpu", **options)
+
+        def switch(options=options):
+            models[0].to("cpu", **options)
+            models[1].to("cuda", **options)
+            models.reverse()
+
+        times[name] = min(seconds(switch) for _ in range(rounds))
+        models[1].cuda()
+    book.run("%vram fit --vram-limit 7.5GiB")
+    print(book.run("times = [seconds(lambda: ask(it)) for it in [first, second] * 4]"), end="")
+    times["fit"] = median(book["times"][2:]) - forward
+    show("A switch between two models", times, ("fit", "pinned"), ("fit", "cpu, cuda"))
+    print("    each turn, ms:", [round(time * 1e3) for time in book["times"]])
+    assert book["[ask(first).item(), ask(second).item()]"] == answers
+
+
+def optimizer(book):
+    book.run("model, optimizer = gpt2()")
+    times = {"in VRAM": step_time(book)}
+    book.run("%vram spill optimizer")
+    times["spill(optimizer)"] = step_time(book)
+    spilled = torch.cuda.memory_reserved()
+    for name, limit in [("fit in as much", spilled), ("fit in 1 GiB more", spilled + GiB)]:
+        book.run(f"del model, optimizer\n%vram fit --vram-limit {limit}\nmodel, optimizer = gpt2()")
+        times[name] = step_time(book)
+    show(f"A step in {spilled / GiB:.1f} GiB", times, ("fit in as much", "spill(optimizer)"))
+
+
+def pipeline(book):
+    """Stable Diffusion's parts, widened so that each takes about 3 GiB."""
+    import diffusers
+    from transformers import CLIPTextConfig, CLIPTextModel
+
+    torch.set_default_dtype(torch.float16)
+    with torch.device("cuda"):
+        text = CLIPTextConfig(hidden_size=2048, intermediate_size=8192, num_hidden_layers=32)
+        widths = (448, 896, 1664, 1664)
+        pipe = diffusers.StableDiffusionPipeline(
+            unet=diffusers.UNet2DConditionModel(
+                64, block_out_channels=widths, cross_attention_dim=2048
+            ),
+            vae=diffusers.AutoencoderKL(
+                block_out_channels=(128, 256, 512, 512),
+                down_block_types=["DownEncoderBlock2D"] * 4,
+                up_block_types=["UpDecoderBlock2D"] * 4,
+            ),
+            text_encoder=CLIPTextModel(text).eval(),
+            scheduler=None,
+            tokenizer=None,
+            safety_checker=None,
+            feature_extractor=None,
+            requires_safety_checker=False,
+        )
+    torch.set_default_dtype(torch.float32)
+    pipe.scheduler = diffusers.DDIMScheduler()
+    pipe.set_progress_bar_config(disable=True)
+
+    @torch.no_grad()
+    def draw(pipe):
+        prompt = pipe.text_encoder(torch.ones(1, 77, dtype=torch.long, device="cuda"))[0]
+        pipe(prompt_embeds=prompt, guidance_scale=1, num_inference_steps=20, output_type="pt")
+
+    def image_time(count):
+        print(book.run(f"times = [seconds(lambda: draw(pipe)) for _ in range({count})]"), end="")
+        return median(book["times"][1:])
+
+    book.shell.push({"pipe": pipe, "draw": draw})
+    times = {"in VRAM": image_time(3)}
+    book.run("%vram fit --vram-limit 5GiB")
+    times["fit"] = image_time(4)
+    book.run("%vram fit off")
+    pipe.enable_model_cpu_offload()
+    times["enable_model_cpu_offload()"] = image_time(2)
+    show("An image in 20 steps", times, ("fit", "enable_model_cpu_offload()"))
+
+
+def run(name):
+    with Book("cuda") as book:
+        book.shell.push({"gpt2": gpt2, "llama": llama, "seconds": seconds})
+        book.run(SETUP)
+        PARTS[name](book)
+
+
+PARTS = {part.__name__: part for part in (beside, turns, optimizer, pipeline)}
+
+if __name__ == "__main__":
+    if unknown := set(sys.argv[1:]) - set(PARTS):
+        sys.exit(f"unknown: {', '.join(unknown)}\n{__doc__}")
+    for name in sys.argv[1:] or PARTS:
+        apart(run, name)
