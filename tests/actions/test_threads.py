@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+import simulated
 
 import reclaim
 
@@ -77,6 +78,37 @@ def test_no_write_is_lost_to_a_thread_that_no_name_gives_away(book, device, sour
             assert "another thread" in str(error)
     book.run("stop.set()\nworker.join()")
     assert moves == 4 and book["float(data[-1])"] == book["writes[0]"] > 0
+
+
+@pytest.mark.parametrize("source", DATA, ids=["numpy", "torch"])
+def test_no_write_is_lost_when_an_audit_hook_lets_the_thread_in(source):
+    # filelock, which torch.compile imports, has such a hook. A hook cannot be removed.
+    simulated.run(f"""
+        import contextlib, reclaim, time, torch
+        DEVICE = "cpu"
+        exec({WORKER!r})
+        data = {source}
+        def step():
+            globals()["da" + "ta"][-1:].__iadd__(1)
+            time.sleep(0.001)
+        def wait_for_a_write(event, _):
+            if event == "sys._current_frames":
+                goal = writes[0] + 1
+                while writes[0] < goal and not stop.is_set():
+                    time.sleep(0)
+        worker, moves = start(step), 0
+        sys.addaudithook(wait_for_a_write)
+        try:
+            for attempt in range(60):
+                with contextlib.suppress(reclaim.ReclaimError):
+                    moves += bool(reclaim.park("data", to="disk").moved)
+                if moves == 3:
+                    break
+        finally:
+            stop.set()
+            worker.join()
+        assert moves == 3 and float(data[-1]) == writes[0], (moves, data[-1], writes)
+    """)
 
 
 def test_a_release_never_frees_memory_under_a_running_operator(book):

@@ -5,6 +5,7 @@ use std::ptr;
 use std::sync::LazyLock;
 
 use libloading::os::unix::Library;
+use pyo3::exceptions::PyTypeError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyType};
@@ -45,6 +46,17 @@ pub fn is_interrupted(_attached: Python<'_>) -> bool {
         }
         is_interrupted
     }
+}
+
+/// `frame.f_code`, which as an attribute would run the audit hooks, and so bytecode.
+pub fn frame_code<'py>(frame: &Bound<'py, PyAny>) -> PyResult<Bound<'py, PyAny>> {
+    if !super::is_frame(frame) {
+        return Err(PyTypeError::new_err("expected a frame"));
+    }
+    // SAFETY: it is a live frame, and the call returns a new reference that is never null.
+    Ok(unsafe {
+        Bound::from_owned_ptr(frame.py(), ffi::PyFrame_GetCode(frame.as_ptr().cast()).cast())
+    })
 }
 
 /// What `threading.get_ident()` gives on this thread.

@@ -79,7 +79,8 @@ pub struct Thread<'py> {
     pub innermost: Bound<'py, PyAny>,
 }
 
-/// Every thread that is running Python code. It runs no bytecode.
+/// Every thread that is running Python code. Audit hooks run before it looks, and may let threads
+/// in, so a proof calls it once and first.
 pub fn threads(py: Python<'_>) -> PyResult<Vec<Thread<'_>>> {
     let modules = all_modules(py)?.into_any();
     let own_id: u64 = modules.get_item("_thread")?.call_method0("get_ident")?.extract()?;
@@ -96,7 +97,7 @@ pub fn stack(innermost: Bound<'_, PyAny>) -> impl Iterator<Item = Bound<'_, PyAn
 }
 
 pub fn function_name(frame: &Bound<'_, PyAny>) -> PyResult<String> {
-    frame.getattr("f_code")?.getattr("co_name")?.extract()
+    cpython::frame_code(frame)?.getattr("co_name")?.extract()
 }
 
 /// A function frame's local variables. Frames of modules and class bodies have none.

@@ -29,10 +29,14 @@ pub enum OtherThreads {
 }
 
 impl OtherThreads {
-    /// It runs no bytecode.
     pub fn now(py: Python<'_>) -> PyResult<Self> {
-        let others = threads(py)?.into_iter().filter(|thread| !thread.is_ours);
-        Ok(others.map(|thread| Self::of(py, thread.id)).max().unwrap_or(Self::None))
+        Ok(Self::among(&threads(py)?))
+    }
+
+    /// It runs no bytecode.
+    pub fn among(threads: &[Thread<'_>]) -> Self {
+        let others = threads.iter().filter(|thread| !thread.is_ours);
+        others.map(|it| Self::of(it.innermost.py(), it.id)).max().unwrap_or(Self::None)
     }
 
     /// By who wrote its `run` or its target. Its frames do not say: debuggers wrap every thread.

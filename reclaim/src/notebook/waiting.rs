@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use super::bytecode::Bytecode;
 use super::{OtherThreads, module_of};
-use crate::heap::{function_name, text, threads};
+use crate::heap::{Thread, cpython, function_name, text, threads};
 
 /// Modules whose own frames only ever wait, unless they are calling a thread's target.
 const WAITING_MODULES: [&str; 10] = [
@@ -39,13 +39,13 @@ impl Sleepers {
     }
 
     /// The ids of the other threads that are not known to be waiting. It runs no bytecode.
-    pub fn running_threads(&self, py: Python<'_>) -> PyResult<Vec<u64>> {
+    pub fn running_threads(&self, threads: &[Thread<'_>]) -> PyResult<Vec<u64>> {
         let mut running = Vec::new();
-        for thread in threads(py)?.into_iter().filter(|thread| !thread.is_ours) {
+        for thread in threads.iter().filter(|thread| !thread.is_ours) {
             let (frame, (code, offset)) = (&thread.innermost, position(&thread.innermost)?);
             let is_waiting = self.0.contains(&(thread.id, code.as_ptr().addr(), offset))
                 || WAITING_MODULES.contains(&&*module_of(frame)?) && function_name(frame)? != "run";
-            if !is_waiting && OtherThreads::of(py, thread.id) == OtherThreads::Users {
+            if !is_waiting && OtherThreads::of(frame.py(), thread.id) == OtherThreads::Users {
                 running.push(thread.id);
             }
         }
@@ -55,7 +55,7 @@ impl Sleepers {
 
 fn position<'py>(frame: &Bound<'py, PyAny>) -> PyResult<(Bound<'py, PyAny>, usize)> {
     let offset: isize = frame.getattr("f_lasti")?.extract()?;
-    Ok((frame.getattr("f_code")?, offset.max(0) as usize))
+    Ok((cpython::frame_code(frame)?, offset.max(0) as usize))
 }
 
 /// Whether the instruction ends a statement `sleep(…)` whose arguments call nothing.

@@ -3,6 +3,7 @@
 //! A thread can come by a tensor only while it holds the GIL, and one that is at work on it without
 //! the GIL shows in its reference counts. So the counts are checked, the bytes copied and the
 //! pointers swapped without once releasing the GIL or running bytecode, which could release it.
+//! Nor may an audited call be made, such as `sys._current_frames()`: an audit hook is bytecode.
 
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use pyo3::prelude::*;
 
 use crate::base::ReclaimError;
 use crate::heap::cpython::{self, CollectorPause};
+use crate::heap::{Thread, threads};
 use crate::notebook::{OtherThreads, Progress};
 
 /// Long enough for the kernel's I/O thread to send a progress bar.
@@ -18,6 +20,7 @@ const YIELD_FOR: Duration = Duration::from_millis(1);
 
 pub struct Exclusive<'py> {
     py: Python<'py>,
+    pub threads: Vec<Thread<'py>>,
     others: OtherThreads,
     /// A finalizer would run bytecode.
     _paused: CollectorPause<'py>,
@@ -25,7 +28,8 @@ pub struct Exclusive<'py> {
 
 impl<'py> Exclusive<'py> {
     pub fn enter(py: Python<'py>) -> PyResult<Self> {
-        Ok(Self { py, _paused: CollectorPause::new(py), others: OtherThreads::now(py)? })
+        let (_paused, threads) = (CollectorPause::new(py), threads(py)?);
+        Ok(Self { py, others: OtherThreads::among(&threads), threads, _paused })
     }
 
     pub fn has_user_threads(&self) -> bool {
@@ -59,10 +63,13 @@ impl<'py> Exclusive<'py> {
     /// Whether `poll` may have let the kernel's own threads in, which only read. It fails if one of
     /// them has started a thread that could write.
     pub(super) fn has_yielded(&self) -> PyResult<bool> {
-        match (self.others, OtherThreads::now(self.py)?) {
-            (OtherThreads::Users, _) | (_, OtherThreads::None) => Ok(false),
-            (_, OtherThreads::Tooling) => Ok(true),
-            (_, OtherThreads::Users) => Err(Self::contended("moved")),
+        if self.has_user_threads() {
+            return Ok(false);
+        }
+        match OtherThreads::now(self.py)? {
+            OtherThreads::None => Ok(false),
+            OtherThreads::Tooling => Ok(true),
+            OtherThreads::Users => Err(Self::contended("moved")),
         }
     }
 

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use vramreclaim_allocator::pager::plan::Class;
 
 use crate::base::Registered;
-use crate::heap::Node;
+use crate::heap::{Node, Thread};
 use crate::report::Report;
 use crate::survey::Survey;
 
@@ -37,7 +37,7 @@ pub trait Paging: Sync {
 
     /// While its own native threads run a backward pass, the Python threads that only wait for them.
     /// It must run no bytecode.
-    fn backward_pass(&self, py: Python<'_>) -> PyResult<Option<Vec<u64>>>;
+    fn backward_pass(&self, threads: &[Thread<'_>]) -> Option<Vec<u64>>;
 }
 
 pub trait Models: Sync {

@@ -19,6 +19,7 @@ use vramreclaim_platform::cuda::DeviceId;
 use super::ranks::Ranking;
 use crate::base::registry;
 use crate::heap::cpython::CollectorPause;
+use crate::heap::{Thread, threads};
 use crate::notebook::{Sleepers, is_threading_thread};
 use crate::traits::{Paging, captures_under_way};
 
@@ -33,6 +34,8 @@ const NAMED_VARIABLES: usize = 3;
 pub struct Quiet<'py> {
     /// The framework's own threads may be at work on the graph, and on any free block.
     pub is_in_backward: bool,
+    /// Letting go of a frame could run a finalizer.
+    _threads: Vec<Thread<'py>>,
     _paused: CollectorPause<'py>,
 }
 
@@ -41,10 +44,11 @@ impl<'py> Quiet<'py> {
     pub fn prove(py: Python<'py>, blocked: Option<u64>) -> PyResult<Option<Self>> {
         for _ in 0..ATTEMPTS {
             let (sleepers, _paused) = (Sleepers::find(py)?, CollectorPause::new(py));
-            let mut running = sleepers.running_threads(py)?;
+            let threads = threads(py)?;
+            let mut running = sleepers.running_threads(&threads)?;
             let mut is_in_backward = false;
             for framework in registry::active::<dyn Paging>(py) {
-                let Some(waiting) = framework.backward_pass(py)? else { continue };
+                let Some(waiting) = framework.backward_pass(&threads) else { continue };
                 running.retain(|thread| !waiting.contains(thread));
                 is_in_backward = true;
             }
@@ -54,7 +58,7 @@ impl<'py> Quiet<'py> {
                 return Ok(None);
             }
             if running.iter().all(|&thread| Some(thread) == blocked) {
-                return Ok(Some(Self { is_in_backward, _paused }));
+                return Ok(Some(Self { is_in_backward, _threads: threads, _paused }));
             }
             drop(_paused);
             py.detach(|| std::thread::sleep(BETWEEN_ATTEMPTS));

@@ -15,7 +15,7 @@ use super::storage::compact;
 use super::walk::backward_watch;
 use super::{PyTorch, TORCH, compat, started_cuda};
 use crate::base::{imported, loaded, to_python};
-use crate::heap::{function_name, threads};
+use crate::heap::Thread;
 use crate::report::Report;
 use crate::survey::Survey;
 use crate::traits::Paging;
@@ -70,13 +70,9 @@ impl Paging for PyTorch {
         plugs::insert(py)
     }
 
-    fn backward_pass(&self, py: Python<'_>) -> PyResult<Option<Vec<u64>>> {
-        if !backward_watch::is_backward_running(py)? {
-            return Ok(None);
-        }
-        let is_waiting = |frame| function_name(frame).is_ok_and(|it| it == compat::RUN_BACKWARD);
-        let threads = threads(py)?;
-        Ok(Some(threads.iter().filter(|it| is_waiting(&it.innermost)).map(|it| it.id).collect()))
+    fn backward_pass(&self, threads: &[Thread<'_>]) -> Option<Vec<u64>> {
+        let waiting = threads.iter().filter(|it| backward_watch::runs_backward(&it.innermost));
+        backward_watch::is_backward_running(threads).then(|| waiting.map(|it| it.id).collect())
     }
 }
 

@@ -128,8 +128,8 @@ impl<'a, 'py> Gate<'a, 'py> {
         let is_gradient = |&tensor: &Node| {
             heap.parents(tensor).iter().any(|&parent| heap.linked(parent, &GRAD) == Some(tensor))
         };
-        let may_accumulate =
-            tensors.iter().any(is_gradient) && backward_watch::is_backward_running(heap.py())?;
+        let may_accumulate = tensors.iter().any(is_gradient)
+            && backward_watch::is_backward_running(&exclusive.threads);
         Ok(!may_accumulate && heap.references_remain(&tensors))
     }
 

@@ -75,10 +75,12 @@ impl<'a, 'py> Tombstones<'a, 'py> {
         Ok(())
     }
 
-    /// It neither releases the GIL nor runs bytecode.
+    /// No bytecode runs until every storage is let go. Setting a class runs the audit hooks.
     pub fn commit(&self) -> PyResult<()> {
         for (tensor, [empty, _]) in &self.prepared {
             self.rebinder.swap(tensor, empty)?;
+        }
+        for (tensor, _) in &self.prepared {
             self.set_class.call1((tensor, &self.class))?;
         }
         Ok(())

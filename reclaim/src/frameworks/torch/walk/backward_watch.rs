@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use pyo3::prelude::*;
 
 use crate::frameworks::torch::compat;
-use crate::heap::{Thread, function_name, stack, threads};
+use crate::heap::{Thread, cpython, function_name, stack, threads};
 
 /// In less time than this, no other thread can have taken the GIL, run and given it back.
 const TOO_BRIEF_FOR_A_SWITCH: Duration = Duration::from_micros(20);
@@ -29,18 +29,22 @@ impl BackwardWatch {
 }
 
 fn finds_activity(py: Python<'_>) -> PyResult<bool> {
-    for Thread { is_ours, innermost, .. } in threads(py)? {
-        if !is_ours && handles_gradients(&innermost)? {
+    let threads = threads(py)?;
+    for thread in threads.iter().filter(|thread| !thread.is_ours) {
+        if handles_gradients(&thread.innermost)? {
             return Ok(true);
         }
     }
-    is_backward_running(py)
+    Ok(is_backward_running(&threads))
 }
 
 /// A pass runs on the engine's own threads too, so even ours counts.
-pub fn is_backward_running(py: Python<'_>) -> PyResult<bool> {
-    let mut frames = threads(py)?.into_iter().flat_map(|thread| stack(thread.innermost));
-    Ok(frames.any(|frame| function_name(&frame).is_ok_and(|name| name == compat::RUN_BACKWARD)))
+pub fn is_backward_running(threads: &[Thread<'_>]) -> bool {
+    threads.iter().flat_map(|thread| stack(thread.innermost.clone())).any(|it| runs_backward(&it))
+}
+
+pub fn runs_backward(frame: &Bound<'_, PyAny>) -> bool {
+    function_name(frame).is_ok_and(|name| name == compat::RUN_BACKWARD)
 }
 
 pub fn another_thread_uses_torch(py: Python<'_>) -> PyResult<bool> {
@@ -53,6 +57,6 @@ pub fn another_thread_uses_torch(py: Python<'_>) -> PyResult<bool> {
 
 /// Whether the frame's code sets `.grad`, or calls the engine itself, as some libraries do.
 fn handles_gradients(frame: &Bound<'_, PyAny>) -> PyResult<bool> {
-    let names = frame.getattr("f_code")?.getattr("co_names")?;
+    let names = cpython::frame_code(frame)?.getattr("co_names")?;
     Ok(names.contains("grad")? || names.contains("setattr")? || names.contains("run_backward")?)
 }
