@@ -151,7 +151,7 @@ def optimizer(book):
 
 
 def pipeline(book):
-    """Stable Diffusion's parts, widened so that each takes about 3 GiB."""
+    """Stable Diffusion's parts, widened so that the two large ones do not fit in 5 GiB together."""
     import diffusers
     from transformers import CLIPTextConfig, CLIPTextModel
 

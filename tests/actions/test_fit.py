@@ -142,7 +142,8 @@ def test_a_failure_at_any_call_of_a_move_leaves_every_value_whole():
         before = sim.calls()
         models[0]()
         used = {name: count - before.get(name, 0) for name, count in sim.calls().items()}
-        moving = [name for name in used if name.startswith(("cuMem", "cuEvent", "cuStream", "cuCtxSync"))]
+        prefixes = ("cuMem", "cuEvent", "cuStream", "cuCtxSync")
+        moving = [name for name in used if name.startswith(prefixes)]
         assert {"cuMemUnmap", "cuMemMap", "cuMemcpyAsync", "cuEventSynchronize"} <= set(moving)
         failures = [(name, after, 1) for name in moving for after in range(used[name])]
         # Nothing can put back a mapping while the driver refuses to map at all.
@@ -155,7 +156,8 @@ def test_a_failure_at_any_call_of_a_move_leaves_every_value_whole():
             for model, seed in zip(models, (1, 2)):
                 assert is_whole(model.a, seed) and is_whole(model.b, seed), (name, after)
             book.run("second()")
-            assert sim.vram_bytes() == 64 * MiB and not reclaim.restore("second").moved, (name, after)
+            assert sim.vram_bytes() == 64 * MiB, (name, after)
+            assert not reclaim.restore("second").moved, (name, after)
         del models, model
         book.run("del first, second\\n%vram free")
         assert (sim.vram_bytes(), sim.host_bytes()) == (0, 0)

@@ -84,7 +84,7 @@ def test_no_write_is_lost_to_a_thread_that_no_name_gives_away(book, device, sour
 def test_no_write_is_lost_when_an_audit_hook_lets_the_thread_in(source):
     # filelock, which torch.compile imports, has such a hook. A hook cannot be removed.
     simulated.run(f"""
-        import contextlib, reclaim, time, torch
+        import contextlib, functools, reclaim, time, torch
         DEVICE = "cpu"
         exec({WORKER!r})
         data = {source}
@@ -101,7 +101,8 @@ def test_no_write_is_lost_when_an_audit_hook_lets_the_thread_in(source):
         try:
             for attempt in range(60):
                 with contextlib.suppress(reclaim.ReclaimError):
-                    moves += bool(reclaim.park("data", to="disk").moved)
+                    park = functools.partial(reclaim.park, to="disk")
+                    moves += bool((reclaim.restore if moves % 2 else park)("data").moved)
                 if moves == 3:
                     break
         finally:

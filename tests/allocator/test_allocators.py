@@ -91,7 +91,7 @@ def test_a_cell_that_ran_out_completes_after_the_switch():
 
             book.run("ballast = torch.empty(600 << 20, dtype=torch.uint8, device='cuda')")
             cell = "values = torch.arange(25 << 20).cuda()"
-            assert "%vram allocator spill" in book.run(cell, raises="OutOfMemoryError")
+            assert "%vram fit" in book.run(cell, raises="OutOfMemoryError")
             assert "up to 953.7 MiB" in book.run("%vram allocator Spill --limit 1 gb")
             book.run(cell)
             assert torch.equal(book["values"].cpu(), torch.arange(25 << 20))

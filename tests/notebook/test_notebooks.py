@@ -14,7 +14,7 @@ EXPECTED = {
     "recover_from_an_oom": (["%vram free would give back", "train_step(): ", "Freed"], ["NVML"]),
     "find_the_holder": (["grown 3 runs", "losses[0..11] -> autograd graph", "optimizer"], ["NVML"]),
     "swap_two_models": (["True", "on disk"], ["Restored", "parked"]),
-    "choose_an_allocator": (["spill: "], ["%vram allocator spill", "the spill allocator", "1.0"]),
+    "choose_an_allocator": (["spill: "], ["%vram fit", "the spill allocator", "1.0"]),
 }
 
 

@@ -33,7 +33,9 @@ pub trait Paging: Sync {
     fn empty_cache(&self, py: Python<'_>) -> PyResult<()>;
 
     /// Keeps the free blocks in pages that have left VRAM from being used.
-    fn plug_gaps(&self, py: Python<'_>, has_any_returned: bool) -> PyResult<()>;
+    fn plug_gaps(&self, py: Python<'_>) -> PyResult<()>;
+
+    fn unplug_gaps(&self, py: Python<'_>) -> PyResult<()>;
 
     /// While its own native threads run a backward pass, the Python threads that only wait for them.
     /// It must run no bytecode.

@@ -127,7 +127,10 @@ fn rebalance(py: Python<'_>, is_cell_start: bool) -> PyResult<()> {
         let started = Instant::now();
         let has_any_returned = bring_back(py, &ranking, is_cell_start)?;
         moving = started.elapsed();
-        plug_gaps(py, &ranking, has_any_returned)
+        if has_any_returned {
+            registry::active::<dyn Paging>(py).try_for_each(|it| it.unplug_gaps(py))?;
+        }
+        plug_gaps(py, &ranking)
     };
     _ = split_fatal(py, steps())?;
     let interval = SHORTEST_REVIEW_INTERVAL.max((started.elapsed() - moving) * REVIEW_SHARE);
@@ -140,12 +143,12 @@ pub fn review_soon() {
     with_watch(|watch| watch.next_review = None);
 }
 
-pub fn plug_gaps(py: Python<'_>, ranking: &Ranking, has_any_returned: bool) -> PyResult<()> {
+pub fn plug_gaps(py: Python<'_>, ranking: &Ranking) -> PyResult<()> {
     let mut gapped = ranking.pages.iter().filter(|it| it.has_gaps);
-    if !gapped.any(|it| it.page.has_left_vram() || pager::has_left_vram(it.page.range())) {
+    if !gapped.any(|it| pager::has_left_vram(it.page.range())) {
         return Ok(());
     }
-    registry::active::<dyn Paging>(py).try_for_each(|it| it.plug_gaps(py, has_any_returned))
+    registry::active::<dyn Paging>(py).try_for_each(|it| it.plug_gaps(py))
 }
 
 /// Empties the frameworks' caches first, where that helps.

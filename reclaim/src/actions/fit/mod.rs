@@ -8,7 +8,7 @@ mod ranks;
 
 use pyo3::prelude::*;
 use vramreclaim_allocator::selection::{self, Choice, Source};
-use vramreclaim_allocator::{EVICTOR, Variant, pager};
+use vramreclaim_allocator::{EVICTOR, Error, Variant, pager};
 use vramreclaim_platform::cuda::{Context, device};
 
 use super::free::sweep;
@@ -29,9 +29,13 @@ pub fn choice() -> Option<Choice> {
 pub fn check_support() -> Result<(), String> {
     Variant::Spill.check_support().map_err(|error| error.to_string())?;
     let probe = |gpu| pager::probe(&Context::enter_existing(gpu)?);
-    device::in_use().try_for_each(probe).map_err(|error| {
-        format!("the driver will not map host memory ({error}). Use the spill allocator")
-    })
+    match device::in_use().try_for_each(probe) {
+        // A GPU that is full may have no room even for a page table.
+        Ok(()) | Err(Error::DeviceFull) => Ok(()),
+        Err(error) => {
+            Err(format!("the driver will not map host memory ({error}). Use the spill allocator"))
+        }
+    }
 }
 
 pub fn turn_on(py: Python<'_>, vram_limit: Option<usize>) -> PyResult<Report> {

@@ -63,11 +63,12 @@ impl Paging for PyTorch {
         Ok(())
     }
 
-    fn plug_gaps(&self, py: Python<'_>, has_any_returned: bool) -> PyResult<()> {
-        if has_any_returned {
-            plugs::remove(py)?;
-        }
+    fn plug_gaps(&self, py: Python<'_>) -> PyResult<()> {
         plugs::insert(py)
+    }
+
+    fn unplug_gaps(&self, py: Python<'_>) -> PyResult<()> {
+        plugs::remove(py)
     }
 
     fn backward_pass(&self, threads: &[Thread<'_>]) -> Option<Vec<u64>> {
