@@ -156,8 +156,8 @@ def test_a_failure_at_any_call_of_a_move_leaves_every_value_whole():
             for model, seed in zip(models, (1, 2)):
                 assert is_whole(model.a, seed) and is_whole(model.b, seed), (name, after)
             book.run("second()")
-            assert sim.vram_bytes() == 64 * MiB, (name, after)
             assert not reclaim.restore("second").moved, (name, after)
+            assert sim.vram_bytes() == 64 * MiB, (name, after)
         del models, model
         book.run("del first, second\\n%vram free")
         assert (sim.vram_bytes(), sim.host_bytes()) == (0, 0)

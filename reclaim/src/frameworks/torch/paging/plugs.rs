@@ -27,15 +27,17 @@ pub fn insert(py: Python<'_>) -> PyResult<()> {
             free.extend(blocks.map(|it| ((segment.device, segment.stream, it.size), it.address)));
         }
     }
-    // Torch takes the best fit, the lowest address first. So each block of a size is taken in
-    // turn, up to the last one that is wanted, and the others are given back.
+    // Torch takes the best fit, and chooses among equals itself. So every block of a size is taken,
+    // and those that are not wanted are given back.
     for ((gpu, stream, size), addresses) in free.into_iter().into_group_map() {
         let has_left = |&address: &usize| pager::has_left_vram(address..address + size as usize);
         let wanted: FxHashSet<usize> = addresses.iter().copied().filter(has_left).collect();
-        let Some(&last) = wanted.iter().max() else { continue };
+        if wanted.is_empty() {
+            continue;
+        }
         let _device = Entered::new(cuda.call_method1("device", (gpu,))?)?;
         let (mut others, mut outcome) = (Vec::new(), Ok(()));
-        for _ in addresses.iter().filter(|&&address| address <= last) {
+        for _ in &addresses {
             match native
                 .call_method1(compat::RAW_ALLOCATE, (size, stream))
                 .and_then(|it| it.extract())
